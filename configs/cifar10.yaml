@@ -1,0 +1,23 @@
+# CIFAR-10 at IPC 10, with Conv3 as teacher and student. Set data.download=true, data.root, or data.train and data.val.
+data:
+  name: cifar10
+teacher:
+  model: conv3
+squeeze:
+  epochs: 10
+  crop: pad
+  padding: 2
+  lr: 0.003
+recover:
+  ipc: 10
+  iterations: 1000
+  crop_scale: null
+  flip: false
+relabel:
+  epochs: 300
+  batch_size: 20
+  crop_scale: [0.5, 1.0]
+train:
+  model: conv3
+  lr: 0.002
+  temperature: 20

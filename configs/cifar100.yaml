@@ -1,0 +1,9 @@
+# CIFAR-100 at IPC 10 with SRe2L's small-image settings. Not yet measured by us.
+base: cifar10
+data:
+  name: cifar100
+teacher:
+  model: resnet18_small
+squeeze: { epochs: 200, batch_size: 128, padding: 4, optimizer: sgd, lr: 0.1, weight_decay: 5e-4 }
+relabel: { epochs: 400, batch_size: 128, crop: pad, padding: 4, mix: mixup, teacher_mode: train }
+train: { model: resnet18_small, lr: 0.001, temperature: 30 }

@@ -1,0 +1,20 @@
+# Your own image folders: --set data.train=DIR. Sizes, mean, std and a validation split are chosen for you.
+data:
+  train: null # a folder of class folders
+  val: null # left out, a tenth of data.train is held out
+teacher:
+  model: convnet
+recover:
+  ipc: 10
+  iterations: 300
+  lr: 0.1
+  r_bn: 1.0
+  crop_scale: null
+relabel:
+  epochs: 300
+  batch_size: 20
+  crop_scale: [0.5, 1.0]
+train:
+  model: convnet
+  lr: 0.005
+  temperature: 4

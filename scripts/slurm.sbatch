@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# From the top of a clone on a shared file system: sbatch scripts/slurm.sbatch --config imagenet1k-sre2l --set data.val=DIR
+# Arguments go to `redistill run`. Before the time limit, the job saves, stops and queues itself again.
+#SBATCH --job-name=redistill
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "${REDISTILL_CLONE:-$SLURM_SUBMIT_DIR}/scripts/environment.sh"  # Slurm runs a copy of this file, from elsewhere.
+prepare_environment
+
+export TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
+hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+srun "$PYTHON" -m torch.distributed.run --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS:-gpu}" \
+    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "${hosts%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))" \
+    -m redistill run "$@" &
+step=$!
+
+out_of_time=0
+trap 'out_of_time=1; kill -USR1 "$step"' USR1  # srun passes it to torchrun, and torchrun to the ranks.
+status=0
+wait "$step" || status=$?
+if [ "$out_of_time" = 1 ]; then
+    wait "$step" || scontrol requeue "$SLURM_JOB_ID"
+    exit 0
+fi
+exit "$status"

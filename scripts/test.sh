@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Run the tests. Arguments go to pytest, and paths in them are from the top of the clone.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+prepare_environment dev
+cd "$ROOT"
+exec "$PYTHON" -m pytest "$@"

@@ -1,0 +1,1 @@
+"""The command line: arguments, upstream's flags and printing."""

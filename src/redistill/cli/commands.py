@@ -1,0 +1,109 @@
+"""What each command does. Each imports what it needs when it runs, after the recipe has been checked."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Callable
+
+from redistill.cli import upstream
+from redistill.errors import RedistillError
+
+
+def _stages(options: argparse.Namespace) -> None:
+    from redistill.cli.recipes import load_plugins, recipe_of
+
+    recipe = recipe_of(options)
+    load_plugins(options.plugin)
+    from redistill.cli.converting import with_converted_labels
+    from redistill.pipeline import execute
+    from redistill.recipe.schema import STAGES
+    from redistill.runtime.console import say
+    from redistill.store.report import Report
+
+    if options.command == "train":
+        converted = with_converted_labels(recipe, upstream.given_flags(options), options)
+        if converted is None:
+            return
+        recipe = converted
+    names = list(STAGES) if options.command == "run" else [options.command]
+    execute(recipe, names, options.overwrite, options.dry_run)
+    if options.dry_run:
+        return
+    say("")
+    if "train" in names and (report := Report.read(recipe.folder("train"))).val_images:
+        say(
+            f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on {report.val_images:,} validation images"
+        )
+    for name in names:
+        if recipe.folder(name).is_dir():
+            say(f"{STAGES[name] + ':':9}{recipe.folder(name)}")
+    say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")
+
+
+def _recipes(options: argparse.Namespace) -> None:
+    from redistill.recipe.loading import find_recipe, load_recipe, shipped_recipes
+    from redistill.recipe.saving import to_yaml
+
+    if options.name is None:
+        for name, path in shipped_recipes().items():
+            print(f"{name:26}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+    elif options.resolved or options.name not in shipped_recipes():
+        print(to_yaml(load_recipe(options.name)), end="")
+    else:
+        print(find_recipe(options.name).read_text("utf-8"), end="")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from redistill.tools import inspection, pictures
+    from redistill.tools.outputs import Outputs
+
+    outputs = Outputs(options.dir, options.images)
+    found = inspection.describe(outputs)
+    if options.picture:
+        pictures.draw(outputs, options.picture)
+    print(json.dumps(found, indent=1) if options.json else inspection.as_text(found))
+
+
+def _verify(options: argparse.Namespace) -> None:
+    from redistill.cli.recipes import load_plugins, overrides_of
+    from redistill.recipe.loading import load_recipe
+    from redistill.tools import verification
+    from redistill.tools.outputs import Outputs
+
+    load_plugins(options.plugin)
+    outputs = Outputs(options.dir, options.images)
+    verification.verify_files(outputs)
+    if options.teacher:
+        if options.config is None and outputs.recipe is None:
+            raise RedistillError(f"{options.dir} has no saved recipe. Name the teacher with --config.")
+        run_dir = None if options.config else outputs.run_dir
+        verification.verify_logits(outputs, load_recipe(options.config, run_dir, overrides_of(options)))
+
+
+def _import(options: argparse.Namespace) -> None:
+    from redistill.cli.recipes import load_plugins, overrides_of
+    from redistill.recipe.loading import load_recipe
+
+    recipe = (
+        load_recipe(options.config or "upstream", None, overrides_of(options))
+        if options.config or options.set
+        else None
+    )
+    load_plugins(options.plugin)
+    from redistill.cli.converting import checker_of
+    from redistill.loading.importing import import_labels
+
+    checker = recipe and checker_of(recipe, options.image_size)
+    import_labels(
+        options.source, options.images, options.out, options.image_size, options.fkd_seed, checker, options.overwrite
+    )
+    print(f"labels: {options.out}")
+
+
+COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
+    **dict.fromkeys(["run", "squeeze", "recover", "relabel", "train"], _stages),
+    "recipes": _recipes,
+    "inspect": _inspect,
+    "verify": _verify,
+    "import": _import,
+}

@@ -1,0 +1,58 @@
+"""Entry points, and how a failure reaches the user."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from redistill.cli.arguments import parse
+from redistill.cli.commands import COMMANDS
+from redistill.errors import RedistillError, Stopped
+from redistill.runtime.failures import explained
+
+_RANK_0_HEAD_START_SECONDS = 5
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 2 for what the user can mend, or 128 + the number of the signal that stopped it."""
+    try:
+        options = parse(sys.argv[1:] if arguments is None else arguments)
+        with explained():
+            COMMANDS[options.command](options)
+    except (Stopped, KeyboardInterrupt) as stop:
+        number = stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT
+        if os.environ.get("RANK", "0") == "0":
+            print(f"stopped by {signal.Signals(number).name}. The same command goes on from here.", file=sys.stderr)
+        return 128 + number
+    except BrokenPipeError:  # `redistill recipes | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if not _is_the_cause():
+            return 1
+        if not isinstance(error, RedistillError):
+            raise
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 2
+    if ranks := sys.modules.get("redistill.runtime.ranks"):
+        ranks.leave()
+    return 0
+
+
+def _is_the_cause() -> bool:
+    """Under torchrun every rank may fail, alike or in turn, and only the first should speak."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return True
+    ranks = sys.modules.get("redistill.runtime.ranks")
+    joined = ranks.joined() if ranks else None
+    if joined is not None and joined.fails_first():
+        return True
+    if joined is not None or os.environ.get("RANK") != "0":
+        time.sleep(_RANK_0_HEAD_START_SECONDS)  # torchrun ends this rank as soon as the one that speaks has exited.
+    return joined is None
+
+
+def launch(stage: str) -> None:
+    """For `recover/recover.py`, `relabel/relabel.py` and `train/train_FKD.py`."""
+    raise SystemExit(main([stage, *sys.argv[1:]]))

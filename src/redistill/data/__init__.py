@@ -1,0 +1,1 @@
+"""Images in, pixels out: sources, the cache, plans and rendering."""

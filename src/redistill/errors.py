@@ -1,0 +1,19 @@
+"""The exceptions that leave the package."""
+
+
+class RedistillError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class Stopped(BaseException):  # Not an Exception: like KeyboardInterrupt, it must pass through `except Exception`.
+    """A signal asked the run to stop, and its progress is saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    """The first few names for a message, and how many more there are."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

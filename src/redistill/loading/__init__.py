@@ -1,0 +1,1 @@
+"""From batch keys to batches on the device, through the fetcher."""

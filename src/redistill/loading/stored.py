@@ -1,0 +1,26 @@
+"""A label store joined to its images."""
+
+from pathlib import Path
+
+import torch
+
+from redistill.data.cache import ImageCache
+from redistill.data.folder import FolderSource
+from redistill.loading.views import Views
+from redistill.store.labels import LabelStore
+
+
+def labelled_images(store: LabelStore, folder: Path) -> FolderSource:
+    """The images that the store was made for, with its column numbers as their targets. Any others are refused."""
+    catalog = store.catalog()
+    source = FolderSource(folder).as_labelled(catalog, store.layout.skipped, store.folder)
+    source.classes, source.targets = store.layout.class_names, catalog.targets
+    return source
+
+
+def stored_views(
+    store: LabelStore, images: FolderSource, cache_bytes: int, device: torch.device, part: tuple[int, int] = (0, 1)
+) -> Views:
+    preprocessing = store.layout.teacher.preprocessing
+    cache = ImageCache(images, preprocessing.channels, cache_bytes)
+    return Views(cache, images.targets, store, preprocessing, device, part)

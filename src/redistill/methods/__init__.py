@@ -1,0 +1,1 @@
+"""How recover makes images: starts, losses and schedules."""

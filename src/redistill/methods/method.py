@@ -1,0 +1,102 @@
+"""A method: a start, losses and a schedule, put together as the recipe says."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from redistill.methods import schedules, starts
+from redistill.methods.groups import Group
+from redistill.methods.losses import Objective
+from redistill.methods.starts import RealImages
+from redistill.methods.synthesis import Synthesis
+from redistill.models.card import Preprocessing
+from redistill.models.statistics import Moments, Observed
+from redistill.models.teacher import Labeller, example_for, frozen, place
+from redistill.recipe.schema import Recover
+from redistill.runtime.console import Progress
+from redistill.runtime.context import Runtime
+
+
+def needs_real_images(settings: Recover) -> bool:
+    return settings.start != "noise" or (settings.optimise and settings.statistics == "class")
+
+
+def needs_batchnorm(settings: Recover) -> bool:
+    return settings.optimise and settings.r_bn > 0
+
+
+@torch.no_grad()
+def class_moments(teacher: Observed, real: RealImages, index: int, rows: int, runtime: Runtime) -> Moments:
+    """The moments of all of one class's real images together, in one pass over them."""
+    crops = real.centres(np.sort(real.shuffled(index)))
+    means, squares = [], []
+    for images in real.in_batches(crops, real.preprocessing.image_size, rows):
+        with runtime.autocast():
+            seen = teacher(images)[1]
+        mean, share = torch.cat(seen.means).double(), len(images) / len(crops)
+        means.append(share * mean)
+        squares.append(share * (torch.cat(seen.variances) + mean.square()))
+    mean, widths = torch.stack(means).sum(0), [len(layer) for layer in teacher.running().means]
+    variance = torch.stack(squares).sum(0) - mean.square()
+    return Moments(list(mean.float().split(widths)), list(variance.float().split(widths)))
+
+
+class Method:
+    def __init__(
+        self,
+        settings: Recover,
+        teachers: Callable[[], Sequence[nn.Module]],
+        real: RealImages | None,
+        preprocessing: Preprocessing,
+        seed: int,
+        rows: int,
+        runtime: Runtime,
+    ) -> None:
+        """`teachers` gives new copies, on the CPU. `rows`: of a full group."""
+        self._settings, self._teachers, self._real, self._preprocessing = settings, teachers, real, preprocessing
+        self._seed, self._runtime = seed, runtime
+        self._patches: dict[int, np.ndarray] = {}
+        self._objectives = []
+        for model in teachers() if settings.optimise else []:
+            observed = Observed(frozen(model), example_for(preprocessing))
+            place(observed, runtime.device)
+            self._objectives.append(Objective(observed, settings, rows, runtime))
+
+    def survey(self, classes: Sequence[int]) -> None:
+        """Select the real patches of `classes`, if the start needs them. All ranks call this, and share the work."""
+        if self._settings.start != "patches" or not classes:
+            return
+        assert self._real is not None
+        runtime, mine = self._runtime, {}
+        teacher = Labeller(self._teachers(), self._preprocessing, runtime)
+        progress = Progress("selecting patches", len(runtime.ranks.share(classes)), unit="class")
+        for index in runtime.ranks.share(classes):
+            runtime.watch.stop_if_asked()
+            mine[index] = starts.select_patches(self._real, index, teacher, self._settings, self._seed)
+            progress.advance()
+        progress.close()
+        for found in runtime.ranks.gather(mine):
+            self._patches |= found
+
+    def start(self, group: Group) -> torch.Tensor:
+        if self._settings.start == "noise":
+            return starts.noise_start(group, self._preprocessing, self._seed, self._runtime.device)
+        assert self._real is not None
+        if self._settings.start == "real":
+            return starts.real_start(group, self._real)
+        tiles = schedules.tiles(self._settings, self._preprocessing.image_size)
+        return starts.patch_start(group, self._real, self._patches, tiles)
+
+    def synthesis(self, group: Group) -> Synthesis:
+        teachers = [(objective, self._wanted(objective.teacher, group)) for objective in self._objectives]
+        return Synthesis(
+            group, self.start(group), teachers, self._settings, self._preprocessing, self._seed, self._runtime
+        )
+
+    def _wanted(self, teacher: Observed, group: Group) -> Moments:
+        if self._settings.statistics == "global" or not teacher.taps:
+            return teacher.running()
+        assert self._real is not None
+        return class_moments(teacher, self._real, group.classes[0], self._settings.batch_size, self._runtime)

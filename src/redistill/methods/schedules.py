@@ -1,0 +1,41 @@
+"""What changes from step to step of recover. Each is a function of the step."""
+
+import math
+
+from redistill.recipe.schema import Recover
+
+_SMALL_SIDE = 64
+
+
+def learning_rate(settings: Recover, step: int) -> float:
+    return settings.lr * (1 + math.cos(math.pi * step / settings.iterations)) / 2
+
+
+def crop_scale(settings: Recover, step: int) -> tuple[float, float] | None:
+    """CDA's curriculum: the smallest crop starts as large as the largest, and shrinks until the milestone."""
+    progress = step / (settings.milestone * settings.iterations)
+    if settings.crop_scale is None or settings.curriculum == "none" or progress >= 1:
+        return settings.crop_scale
+    smallest, largest = settings.crop_scale
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "step": 1.0}[settings.curriculum]
+    return smallest + (largest - smallest) * left, largest
+
+
+def round_sides(settings: Recover, image_size: int) -> list[int]:
+    """The side of the images in each round. `auto` is FADRM's 200, 224, 200, 224; small images stay at their size."""
+    low = 200 / 224 if image_size > _SMALL_SIDE else 1.0
+    shares = (low, 1.0, low, 1.0) if settings.rounds == "auto" else settings.rounds
+    return [max(1, round(share * image_size)) for share in shares]
+
+
+def round_of(settings: Recover, rounds: int, step: int) -> int:
+    return step * rounds // settings.iterations
+
+
+def jitter(settings: Recover, image_size: int) -> tuple[int, int]:
+    """`auto` is SRe2L's 0 to 32 pixels at 224 px, and 0 to 4 at 32."""
+    return (0, image_size // 7) if settings.jitter == "auto" else settings.jitter
+
+
+def tiles(settings: Recover, image_size: int) -> int:
+    return (2 if image_size > _SMALL_SIDE else 1) if settings.tiles == "auto" else settings.tiles

@@ -1,0 +1,254 @@
+"""Every key of a recipe, with its type and default. `docs/recipes.md` explains each.
+
+A stage's identity covers the keys that differ from these defaults. So a new key may be added, but no default may change.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from redistill.recipe.values import read_value
+
+
+def _ordered(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller number comes first")
+    return pair
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Index = Annotated[int, Field(ge=0, lt=2**31)]
+Side = Annotated[int, Field(gt=0, le=4096)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Area = Annotated[float, Field(gt=0, le=1)]
+AreaRange = Annotated[tuple[Area, Area], AfterValidator(_ordered)]
+Text = Annotated[str, Field(min_length=1)]
+
+Mix = Literal["cutmix", "mixup", "none"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+STAGES = {"squeeze": "teacher", "recover": "images", "relabel": "labels", "train": "student"}
+"""The stages in order, each with the kind of output that it makes, which is also its default folder."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_by_type(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        fields = cls.model_fields
+        return {
+            key: read_value(value, fields[key].annotation) if key in fields else value for key, value in given.items()
+        }
+
+
+class Data(Section):
+    name: Text | None = None
+    root: Path = Path("data")
+    download: bool = False
+    train: Path | None = None
+    val: Path | None = None
+    holdout: Fraction = 0.1
+    image_size: Side | Auto = "auto"
+    channels: Literal[1, 3, "auto"] = "auto"
+    mean: tuple[float, ...] | Auto = "auto"
+    std: tuple[Positive, ...] | Auto = "auto"
+    val_crop: Area | Auto = "auto"
+    skip_unreadable: bool = False
+    cache_mb: Weight | Auto = "auto"
+
+
+class Network(Section):
+    model: Text
+    weights: Text
+
+
+class Teacher(Section):
+    model: Text = "convnet"
+    weights: Text | None = None
+    ensemble: tuple[Network, ...] = ()
+
+
+class Augmentation(Section):
+    """How views are drawn from images."""
+
+    batch_size: Annotated[int, Field(gt=0, le=2**20)] = 64
+    crop: Literal["resized", "pad", "none"] = "resized"
+    crop_scale: AreaRange = (0.08, 1.0)
+    padding: Annotated[int, Field(ge=0, le=1024)] = 4
+    flip: bool = True
+    mix: Mix = "cutmix"
+    mix_alpha: Positive | Auto = "auto"
+    repetitions: Count = 1
+    input_repetition: Share = 0.0
+    shuffle_tiles: Annotated[int, Field(ge=1, le=16)] = 1
+
+    @model_validator(mode="after")
+    def _repetitions_fit(self) -> Self:
+        if self.repetitions > self.batch_size:
+            raise ValueError(f"repetitions ({self.repetitions}) must not exceed batch_size ({self.batch_size})")
+        return self
+
+
+class Optimisation(Section):
+    """How a network is trained."""
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: Positive = 0.001
+    momentum: Fraction = 0.9
+    weight_decay: Weight = 0.01
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule_unit: Literal["epoch", "step"] = "epoch"
+    slowdown: Annotated[float, Field(ge=1)] = 1.0
+    warmup_epochs: Weight = 0.0
+    accumulation: Count = 1
+    ema: Fraction = 0.0
+    sync_batchnorm: bool = False
+    val_every: Count | Auto = "auto"
+
+
+class Squeeze(Augmentation, Optimisation):
+    dir: Path | None = None
+    epochs: Count | Auto = "auto"
+    init: Text | None = None
+    label_smoothing: Fraction = 0.0
+    crop_scale: AreaRange = (0.5, 1.0)
+    mix: Mix = "none"
+    lr: Positive = 0.003
+    weight_decay: Weight = 0.05
+    schedule_unit: Literal["epoch", "step"] = "step"
+    warmup_epochs: Weight = 0.5
+
+
+class Recover(Section):
+    dir: Path | None = None
+    method: Literal["sre2l", "cda", "rded", "lpld", "fadrm", "random"] = "sre2l"
+    ipc: Annotated[int, Field(gt=0, le=100_000)] = 10
+    ipc_start: Index | None = None
+    classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    iterations: Count = 1000
+    batch_size: Count = 100
+    lr: Positive = 0.25
+    r_bn: Weight = 0.01
+    first_bn_multiplier: Weight = 10.0
+    tv_l2: Weight = 0.0
+    l2_scale: Weight = 0.0
+    crop_scale: AreaRange | None = (0.08, 1.0)
+    flip: bool = True
+    jitter: Annotated[tuple[int, int], AfterValidator(_ordered)] | Auto = "auto"
+    format: Literal["png", "jpeg"] = "png"
+    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
+    folders: Literal["names", "upstream"] = "names"
+    # The parts that a method presets.
+    start: Literal["noise", "real", "patches"] = "noise"
+    optimise: bool = True
+    statistics: Literal["global", "class"] = "global"
+    curriculum: Literal["none", "cosine", "linear", "step"] = "none"
+    rounds: Annotated[tuple[Area, ...], Field(min_length=1)] | Auto = (1.0,)
+    # Settings of those parts.
+    milestone: Positive = 1.0
+    residual: Share = 0.5
+    tiles: Annotated[int, Field(ge=1, le=16)] | Auto = "auto"
+    candidates: Count = 300
+    candidate_crops: Count = 5
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.ipc_start is not None and self.ipc_start >= self.ipc:
+            raise ValueError(f"ipc_start ({self.ipc_start}) must be less than ipc ({self.ipc})")
+        if self.classes and len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes names a class twice")
+        return self
+
+
+_SRE2L = {"start": "noise", "optimise": True, "statistics": "global", "curriculum": "none", "rounds": (1.0,)}
+
+METHODS: dict[str, dict[str, Any]] = {
+    "sre2l": _SRE2L,
+    "cda": _SRE2L | {"curriculum": "cosine"},
+    "rded": _SRE2L | {"start": "patches", "optimise": False},
+    "lpld": _SRE2L | {"statistics": "class"},
+    "fadrm": _SRE2L | {"start": "patches", "rounds": "auto"},
+    "random": _SRE2L | {"start": "real", "optimise": False},
+}
+"""What `recover.method` sets. Each method states every part, so that choosing one undoes any other."""
+
+
+class Encoding(Section):
+    """How logits are stored."""
+
+    codec: Literal["fp32", "fp16"] = "fp16"
+
+
+class Relabel(Augmentation, Encoding):
+    dir: Path | None = None
+    epochs: Count = 300
+    all_logits: bool = False
+    teacher_mode: Literal["eval", "train"] = "eval"
+    teacher_group: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    shard_views: Count = 32768
+
+
+class Train(Optimisation):
+    dir: Path | None = None
+    model: Text = "convnet"
+    seed: Seed | None = None
+    epochs: Count | None = None
+    labels: Literal["stored", "online", "hard"] = "stored"
+    loss: Literal["kl", "mse"] = "kl"
+    temperature: Positive = 20.0
+    hard_weight: Weight = 0.0
+    reuse_epochs: bool = False
+
+
+class RuntimeSettings(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Precision | Auto = "auto"
+    compile: bool | Auto = "auto"
+    workers: Index | Auto = "auto"
+    threads: Count | Auto = "auto"
+    checkpoint_seconds: Weight = 300.0
+
+
+class Recipe(Section):
+    seed: Seed = 0
+    run_dir: Path = Path("runs/run")
+    data: Data = Data()
+    teacher: Teacher = Teacher()
+    squeeze: Squeeze = Squeeze()
+    recover: Recover = Recover()
+    relabel: Relabel = Relabel()
+    train: Train = Train()
+    runtime: RuntimeSettings = RuntimeSettings()
+
+    def folder(self, stage: str) -> Path:
+        """Where a stage writes."""
+        chosen: Path | None = getattr(self, stage).dir
+        return chosen or self.run_dir / STAGES[stage]
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, in JSON's types, under its dotted key."""
+        values = {}
+        for name, value in self.model_dump(mode="json").items():
+            values.update({f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value})
+        return values
+
+    def settings(self, *names: str, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        """The named keys and whole sections, for a stage's identity. Folders are never part of it."""
+        return {
+            key: value
+            for key, value in self.flat().items()
+            if (key in names or key.split(".")[0] in names) and key not in without and not key.endswith(".dir")
+        }
+
+
+DEFAULTS = Recipe().flat()

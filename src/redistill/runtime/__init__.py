@@ -1,0 +1,1 @@
+"""Device, precision, ranks, signals and metrics."""

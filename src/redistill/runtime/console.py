@@ -1,0 +1,67 @@
+"""What the user reads while a run goes on. Only rank 0 speaks."""
+
+import os
+import sys
+import time
+
+from tqdm import tqdm
+
+_LINE_SECONDS = 15.0
+
+
+def is_speaker() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_speaker():
+        tqdm.write(text, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    if is_speaker():
+        tqdm.write(f"warning: {text}", file=sys.stderr)
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+class Progress:
+    """A bar with rate and time left on a terminal; a plain line now and then in a log file or notebook."""
+
+    def __init__(self, name: str, total: int, done: int = 0, unit: str = "step") -> None:
+        self._name, self._total, self._first, self._done, self._unit = name, total, done, done, unit
+        self._start = self._last_line = time.monotonic()
+        self._note = ""
+        self._bar = None
+        if is_speaker() and sys.stderr.isatty():
+            self._bar = tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif self._done >= self._total or time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            elapsed = max(self._last_line - self._start, 1e-9)
+            rate = (self._done - self._first) / elapsed
+            left = tqdm.format_interval((self._total - self._done) / max(rate, 1e-9))
+            say(
+                f"{self._name}: {self._done}/{self._total}, {rate:.3g} {self._unit}/s, "
+                f"{tqdm.format_interval(elapsed)} gone, {left} left{self._note and ', '}{self._note}"
+            )
+
+    def note(self, text: str) -> None:
+        self._note = text
+        if self._bar is not None:
+            self._bar.set_postfix_str(text, refresh=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,101 @@
+"""The `Runtime` that a stage runs in: where, in what precision, and with whom."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from redistill.errors import RedistillError
+from redistill.recipe.schema import RuntimeSettings
+from redistill.runtime import compiling, hardware
+from redistill.runtime.ranks import Ranks, join
+from redistill.runtime.signals import Watch
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    settings: RuntimeSettings
+    device: torch.device
+    ranks: Ranks
+    watch: Watch
+    precision: str = "fp32"
+    compile: bool = False
+
+    @classmethod
+    def start(cls, settings: RuntimeSettings) -> "Runtime":
+        device = hardware.choose_device(settings.device)
+        precision: str = settings.precision
+        if precision == "auto":
+            precision = "bf16" if hardware.has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        elif precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise RedistillError(f"{hardware.describe(device)} has no bf16. Set runtime.precision=auto.")
+        return cls(settings, device, join(device), Watch(settings.checkpoint_seconds), precision)
+
+    def for_job(self, flops: float, steps: int, earlier: dict[str, Any]) -> "Runtime":
+        """Settle each `auto` for one stage. A stage that resumes on the same hardware keeps its `earlier` choices."""
+        precision, wanted = self.precision, self.settings.compile
+        if earlier.get("hardware") == hardware.describe(self.device):
+            if self.settings.precision == "auto" and earlier.get("precision") in _DTYPES:
+                precision = earlier["precision"]
+            if wanted == "auto":
+                wanted = bool(earlier.get("compile"))
+        if wanted == "auto":
+            wanted = compiling.repays(self.device, flops, steps)
+        return replace(self, precision=precision, compile=bool(wanted) and compiling.compiler_works(self.device))
+
+    def choices(self) -> dict[str, Any]:
+        return {"hardware": hardware.describe(self.device), "precision": self.precision, "compile": self.compile}
+
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Set the process up for speed, and leave it, its random state included, as it was found."""
+        threads, benchmark, cuda = torch.get_num_threads(), torch.backends.cudnn.benchmark, self.device.type == "cuda"
+        if self.settings.threads != "auto":
+            torch.set_num_threads(self.settings.threads)
+        torch.backends.cudnn.benchmark = True
+        hardware.keep_freed_memory(not cuda)
+        try:
+            with torch.random.fork_rng(devices=[self.device] if cuda else []), torch.enable_grad():
+                yield
+        finally:
+            hardware.keep_freed_memory(False)
+            torch.backends.cudnn.benchmark = benchmark
+            torch.set_num_threads(threads)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        return torch.autocast(kind, self.dtype if self.precision != "fp32" else None, self.precision != "fp32")
+
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler("cuda" if self.device.type == "cuda" else "cpu", enabled=self.precision == "fp16")
+
+    def workers(self, all_cached: bool) -> int:
+        if self.settings.workers != "auto":
+            return self.settings.workers
+        if self.device.type == "cpu":  # A worker would only take a core from the network.
+            return 0 if all_cached else min(4, hardware.cores() // 2)
+        return min(2 if all_cached else 16, hardware.cores() - 1)
+
+    def seed_torch(self, *key: int) -> None:
+        """Key dropout and initial weights by position, so that a checkpoint needs no random state."""
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without waiting: from pageable memory, a copy to a GPU would wait for all the work queued there."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

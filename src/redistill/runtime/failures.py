@@ -1,0 +1,45 @@
+"""Failures of the machine, turned into errors that name the setting that helps."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from redistill.errors import RedistillError
+
+_RESUME = "Then run the same command again: it goes on where it stopped."
+_LESS_MEMORY = {
+    "squeeze": "Raise squeeze.accumulation",
+    "recover": "Lower recover.batch_size",
+    "relabel": "Lower relabel.batch_size",
+    "train": "Raise train.accumulation",
+}
+
+
+@contextmanager
+def explained(stage: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, MemoryError) as error:
+        if (advice := _advice(error, stage)) is None:
+            raise
+        raise RedistillError(advice) from error
+
+
+def _advice(error: BaseException, stage: str) -> str | None:
+    text = str(error).lower()
+    number = getattr(error, "errno", None)
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return f"out of memory. {_LESS_MEMORY.get(stage, 'Use smaller batches')}, or lower data.cache_mb."
+    if "shared memory" in text or "bus error" in text or "</torch_" in text:
+        return "out of shared memory. Set runtime.workers=0, lower data.cache_mb, or enlarge /dev/shm (--shm-size)."
+    if number in (errno.EMFILE, errno.ENFILE) or "too many open files" in text or "items of ancdata" in text:
+        return "out of file handles. Lower runtime.workers, or raise the limit with `ulimit -n`."
+    if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
+        return f"a loader's worker was killed, most often for memory. Lower runtime.workers or data.cache_mb. {_RESUME}"
+    if "closed by peer" in text or "reset by peer" in text:
+        return f"another rank was killed, most often for memory or by the scheduler. See which, below. {_RESUME}"
+    if isinstance(error, OSError) and number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full{f' at {error.filename}' if error.filename else ''}. Free some space. {_RESUME}"
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
+    return None

@@ -1,0 +1,72 @@
+"""What this machine has."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from redistill.errors import RedistillError
+from redistill.runtime.ranks import local_rank, local_size
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RedistillError("runtime.device is cuda, but torch sees no GPU. Set runtime.device=auto.")
+    if local_size() > torch.cuda.device_count():
+        raise RedistillError(
+            f"{local_size()} ranks were started on a machine with {torch.cuda.device_count()} GPUs. "
+            "Lower --nproc-per-node, or set runtime.device=cpu."
+        )
+    index = local_rank() if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}{', bf16' if has_bf16(device) else ''})"
+
+
+def cores() -> int:
+    """This rank's share of the cores."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, count // local_size())
+
+
+def memory_bytes() -> int:
+    """This rank's share of the memory, within a container's limit."""
+    total: int = psutil.virtual_memory().total
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text()))
+    return total // local_size()
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """glibc unmaps every large tensor when it is freed, so each step would fault all its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 64 << 20)
+        if not keep:
+            libc.malloc_trim(0)

@@ -1,0 +1,97 @@
+"""One stage's numbers and pictures, for TensorBoard and as JSON lines."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from redistill.runtime.console import Progress
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    with suppress(FileNotFoundError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):  # A killed run may leave half a line.
+                rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+def metrics_file(run_dir: Path, name: str) -> Path:
+    return run_dir / "metrics" / f"{name}.jsonl"
+
+
+class Monitor:
+    """The progress bar and the logs of one stage. Steps after `done`, left by a run that was killed, are dropped."""
+
+    def __init__(self, run_dir: Path, name: str, recipe: str, writes: bool) -> None:
+        self._name, self._recipe, self._writes = name, recipe, writes
+        self._stage = name.split("-")[0]
+        self._file, self._events = metrics_file(run_dir, name), run_dir / "tensorboard" / name
+        self._board: Any = None
+        self._progress: Progress | None = None
+        self._seconds = 0.0
+        self._images = 0
+        self._since = time.perf_counter()
+        self.step = 0
+
+    def start(self, total: int, done: int = 0) -> Self:
+        self.step = done
+        self._progress = Progress(self._name, total, done)
+        if self._writes:
+            from torch.utils.tensorboard import SummaryWriter
+
+            rows = [row for row in read_rows(self._file) if row["step"] <= done]
+            self._seconds = rows[-1].get("seconds", 0.0) if rows else 0.0
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            if done == 0:
+                for old in self._events.glob("events.out.tfevents.*"):
+                    old.unlink()
+            self._board = SummaryWriter(str(self._events), purge_step=done + 1 if done else None, flush_secs=10)
+            if done == 0:
+                self._board.add_text("recipe", "    " + self._recipe.replace("\n", "\n    "), 0)
+        self._since = time.perf_counter()
+        return self
+
+    def advance(self, images: int) -> None:
+        assert self._progress is not None
+        self.step += 1
+        self._images += images
+        self._progress.advance()
+
+    def numbers(self, **values: float) -> None:
+        """Log at the current step, with the images a second since the last call."""
+        assert self._progress is not None
+        now = time.perf_counter()
+        self._progress.note(", ".join(f"{name} {value:.4g}" for name, value in values.items()))
+        if self._images:
+            values["images_per_second"] = self._images / (now - self._since)
+        self._seconds += now - self._since
+        self._images, self._since = 0, now
+        if self._writes:
+            for name, value in values.items():
+                self._board.add_scalar(f"{self._stage}/{name}", value, self.step)
+            with self._file.open("a") as file:
+                file.write(json.dumps({"step": self.step, "seconds": round(self._seconds, 3), **values}) + "\n")
+
+    def picture(self, name: str, images: torch.Tensor) -> None:
+        """`images`: [n, channels, side, side], 0 to 1."""
+        if self._writes:
+            from torchvision.utils import make_grid
+
+            images = images[: 100 if images.shape[-1] <= 64 else 20].detach().float().cpu().clamp(0, 1)
+            self._board.add_image(f"{self._stage}/{name}", make_grid(images, nrow=10, pad_value=1.0), self.step)
+
+    def flush(self) -> None:
+        if self._board is not None:
+            self._board.flush()
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+        if self._board is not None:
+            self._board.close()

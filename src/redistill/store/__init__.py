@@ -1,0 +1,1 @@
+"""Everything that is written to disk, and how it is read back."""

@@ -1,0 +1,101 @@
+"""Files that are whole or absent, their digests, and locks on folders."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+
+from redistill.errors import RedistillError
+from redistill.runtime.console import size_text
+
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
+
+
+def digest(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def digest_of_json(value: Any) -> str:
+    return digest(json.dumps(value, sort_keys=True).encode())
+
+
+def digest_of_file(path: str | Path) -> str:
+    state = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            state.update(block)
+    return state.hexdigest()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Write, sync, rename: a reader sees the old file or the new one, whenever the writer dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a killed writer left of its files."""
+    for path in folder.rglob(".*.partial"):
+        if _TEMPORARY.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
+def pack_tensors(tensors: Mapping[str, torch.Tensor], notes: Any = None) -> bytes:
+    """Safetensors bytes. Its metadata has no fixed order, so `notes` go under one key to keep the bytes repeatable."""
+    metadata = None if notes is None else {"redistill": json.dumps(notes, sort_keys=True)}
+    return safetensors.torch.save(dict(tensors), metadata)
+
+
+def read_notes(path: Path) -> Any:
+    """The notes of a safetensors file of ours, or None for any other file."""
+    with suppress(safetensors.SafetensorError, OSError, ValueError), safetensors.safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get("redistill", "null"))
+    return None
+
+
+@contextmanager
+def locked(folder: Path, name: str = ".lock", wait_seconds: float = 0.5) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with its process, however that dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / name)
+    try:
+        lock.acquire(timeout=wait_seconds)
+    except filelock.Timeout:
+        raise RedistillError(f"another run is using {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_space(folder: Path, needed: int, remedy: str) -> None:
+    existing = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise RedistillError(f"{folder} needs {size_text(needed)}, but its disk has {size_text(free)} free. {remedy}")

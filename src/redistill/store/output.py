@@ -1,0 +1,138 @@
+"""A stage's output folder: what state it is in, and which of its files are ours to replace.
+
+A stage first writes a claim, `.progress.json`, with its spec and the files that it may write. The manifest comes last.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from redistill.errors import RedistillError, listed
+from redistill.store.files import locked, remove_leftovers, write_whole
+from redistill.store.manifest import MANIFEST, FileEntry, Manifest, Spec, read_manifest
+
+_CHECKPOINTS = ".checkpoint{job}-*.safetensors"
+
+
+def is_claimed(folder: Path) -> bool:
+    """Whether a stage has begun here and not finished."""
+    return any(folder.glob(".progress*.json"))
+
+
+class Output:
+    def __init__(self, folder: Path, spec: Spec, job: str = "") -> None:
+        """Several jobs may fill one folder at once, if each has its own `job` name."""
+        self.folder, self.spec, self.job = folder, spec, job
+        self._claim_path = folder / f".progress{job}.json"
+
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.folder / MANIFEST)
+
+    def claim(self) -> Manifest | None:
+        return read_manifest(self._claim_path)
+
+    def _records(self) -> list[Manifest]:
+        paths = [self.folder / MANIFEST, *sorted(self.folder.glob(".progress*.json"))]
+        return [record for path in paths if (record := read_manifest(path))]
+
+    def differences(self) -> list[str]:
+        """Why what is here cannot be kept for `spec`."""
+        claim = self.claim()
+        has_work = claim and (any(self._checkpoints()) or any((self.folder / name).exists() for name in claim.planned))
+        records = [record for record in self._records() if has_work or record != claim]
+        return list(dict.fromkeys(line for record in records for line in record.spec.differences(self.spec)))
+
+    def _checkpoints(self) -> Iterator[Path]:
+        return self.folder.glob(_CHECKPOINTS.format(job=self.job))
+
+    def refusal(self, differences: list[str]) -> RedistillError:
+        shown = differences[:12] + [f"and {len(differences) - 12} more"] * (len(differences) > 12)
+        return RedistillError(
+            f"what is in {self.folder} differs from what was asked for:\n  "
+            + "\n  ".join(shown)
+            + "\nUndo the change, choose another folder, or pass --overwrite to redo it."
+        )
+
+    def is_finished(self) -> bool:
+        """Whether the manifest is for `spec`, and its files are there at their sizes."""
+        manifest = self.manifest()
+        return bool(
+            manifest and manifest.spec.identity == self.spec.identity and not manifest.problems(self.folder, False)
+        )
+
+    def earlier_choices(self) -> dict[str, Any]:
+        record = self.claim() or self.manifest()
+        return record.runtime if record else {}
+
+    def ours(self) -> set[str]:
+        return {name for record in self._records() for name in (*record.files, *record.planned)}
+
+    def check_free(self, planned: Iterable[str]) -> None:
+        """Refuse to write over anything that is not ours."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise RedistillError(f"{self.folder} is a file, where a folder is needed. Choose another dir.")
+        taken = [name for name in planned if (self.folder / name).exists()]
+        taken += [MANIFEST] * ((self.folder / MANIFEST).exists() and self.manifest() is None)
+        if theirs := sorted(set(taken) - self.ours()):
+            raise RedistillError(
+                f"{self.folder} holds files that redistill did not write, and would be written over: "
+                f"{listed(theirs)}. Move them, or choose another dir."
+            )
+        if other := next((record for record in self._records() if record.spec.kind != self.spec.kind), None):
+            raise RedistillError(f"{self.folder} holds another stage's {other.spec.kind}. Choose another dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with locked(self.folder, f".lock{self.job}-{self.spec.kind}"):
+            yield
+
+    def begin(self, planned: Iterable[str], choices: dict[str, Any]) -> None:
+        earlier = self.claim()
+        names = dict.fromkeys([*(earlier.planned if earlier else []), *planned])
+        if not self.job:
+            remove_leftovers(self.folder)
+        Manifest(spec=self.spec, runtime=choices, planned=list(names)).write(self._claim_path)
+
+    def write(self, name: str, data: bytes) -> FileEntry:
+        write_whole(self.folder / name, data)
+        return FileEntry.of(data)
+
+    def checkpoint(self, part: object = 0) -> Path:
+        return self.folder / _CHECKPOINTS.format(job=self.job).replace("*", str(part))
+
+    def finish(self, files: Mapping[str, FileEntry], details: dict[str, Any]) -> None:
+        """Write the manifest, then drop what it does not list."""
+        claim = self.claim()
+        assert claim is not None
+        manifest = Manifest(spec=self.spec, runtime=claim.runtime, details=details, files=dict(sorted(files.items())))
+        manifest.write(self.folder / MANIFEST)
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Drop the claim of a finished stage, with its checkpoints and any file that an extension replaced."""
+        claim, manifest = self.claim(), self.manifest()
+        if claim is not None and manifest is not None:
+            self._delete(set(claim.planned) - set(manifest.files))
+            for path in self._checkpoints():
+                path.unlink()
+            self._claim_path.unlink()
+
+    def clear(self) -> None:
+        """Delete the files that our manifests list, and nothing else."""
+        names, manifest = self.ours(), self.manifest()
+        if manifest is not None:
+            # Were this killed half way, the folder must look unfinished, and its files must still be known as ours.
+            Manifest(spec=manifest.spec, planned=sorted(names)).write(self._claim_path)
+            (self.folder / MANIFEST).unlink()
+        self._delete(names)
+        for pattern in (_CHECKPOINTS.format(job="*"), ".progress*.json"):
+            for path in self.folder.glob(pattern):
+                path.unlink()
+
+    def _delete(self, names: set[str]) -> None:
+        for name in names:
+            (self.folder / name).unlink(missing_ok=True)
+        for parent in {(self.folder / name).parent for name in names} - {self.folder}:
+            with suppress(OSError):  # It holds something of the user's.
+                parent.rmdir()

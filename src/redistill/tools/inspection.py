@@ -1,0 +1,72 @@
+"""`redistill inspect`: what a folder holds, and how it was made."""
+
+from pathlib import Path
+from typing import Any
+
+from redistill.errors import listed
+from redistill.runtime.console import size_text
+from redistill.stages.teachers import TeacherDetails
+from redistill.store.labels import Layout
+from redistill.store.manifest import Manifest
+from redistill.store.report import REPORT, Report
+from redistill.tools.outputs import Outputs
+
+
+def describe(outputs: Outputs) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for kind, (folder, manifest) in outputs.finished.items():
+        spec = manifest.spec
+        found[kind] = {
+            "dir": str(folder),
+            "identity": spec.identity,
+            "bytes": manifest.bytes,
+            **_contents(folder, manifest),
+            "settings": spec.settings | spec.extent,
+            "inputs": spec.inputs,
+            "runtime": manifest.runtime,
+        }
+    return found | ({"unfinished": [str(folder) for folder in outputs.unfinished]} if outputs.unfinished else {})
+
+
+def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    match manifest.spec.kind:
+        case "teacher":
+            details = manifest.details_as(TeacherDetails, folder)
+            card = details.card
+            return {
+                "model": card.model,
+                "classes": card.classes.names,
+                **card.preprocessing.model_dump(),
+                **details.model_dump(exclude={"card"}),
+            }
+        case "images":
+            classes = sorted({name.split("/")[0] for name in manifest.files})
+            return {"images": len(manifest.files), "classes": classes, "teacher": manifest.details.get("teacher")}
+        case "labels":
+            layout = manifest.details_as(Layout, folder)
+            return {
+                "teacher": layout.teacher.model,
+                "classes": layout.class_names,
+                **layout.teacher.preprocessing.model_dump(),
+                **layout.model_dump(exclude={"teacher", "columns", "chosen_classes", "skipped", "shard_batches"}),
+                "bytes_per_view": round(manifest.bytes / (layout.views * layout.epochs), 1),
+            }
+        case _:
+            return Report.model_validate_json(manifest.read_file(folder, REPORT)).model_dump()
+
+
+def as_text(found: dict[str, Any]) -> str:
+    lines = []
+    for kind, facts in found.items():
+        if kind == "unfinished":
+            lines += [f"unfinished: {folder}" for folder in facts]
+            continue
+        lines.append(f"{kind}: {facts['dir']} ({size_text(facts['bytes'])})")
+        for name, value in facts.items():
+            if name == "classes":
+                value = f"{len(value)}: {listed(list(value), 10)}"
+            elif isinstance(value, dict):
+                value = "".join(f"\n    {key}: {member}" for key, member in value.items()) or None
+            if name not in ("dir", "bytes") and value is not None:
+                lines.append(f"  {name}: {value}".replace(": \n", ":\n"))
+    return "\n".join(lines)

@@ -1,0 +1,63 @@
+"""`redistill verify`."""
+
+from redistill.data.cache import ImageCache
+from redistill.data.folder import FolderSource
+from redistill.errors import RedistillError
+from redistill.loading.checking import TOLERANCE, logit_mismatch, sampled
+from redistill.loading.stored import labelled_images
+from redistill.recipe.loading import changed
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import say, warn
+from redistill.runtime.context import Runtime
+from redistill.stages.inputs import Inputs
+from redistill.store.labels import CATALOG, LabelStore, Layout, read_catalog
+from redistill.tools.outputs import Outputs
+
+
+def verify_files(outputs: Outputs) -> None:
+    problems = [f"{folder} is unfinished" for folder in outputs.unfinished]
+    for kind, (folder, manifest) in outputs.finished.items():
+        damaged = manifest.problems(folder, deep=True)
+        found = [f"{folder / name} {problem}" for name, problem in damaged.items()]
+        if kind == "images" and not damaged:
+            found += [f"{folder / name} is new" for name in FolderSource(folder).names if name not in manifest.files]
+        if kind == "labels" and CATALOG not in damaged:
+            if outputs.images.is_dir():
+                skipped = manifest.details_as(Layout, folder).skipped
+                changes = FolderSource(outputs.images).changes(read_catalog(folder, manifest), skipped, deep=True)
+                found += [f"since {folder} was made, {outputs.images}/{change}" for change in changes]
+            else:
+                warn(
+                    f"the images of {folder} are not in {outputs.images}, so they went unchecked. Name them with --images."
+                )
+        if not found:
+            say(f"{kind}: {len(manifest.files):,} files in {folder} match their digests")
+        problems += found
+    if problems:
+        shown = "\n  ".join(problems[:20] + [f"and {len(problems) - 20} more"] * (len(problems) > 20))
+        raise RedistillError(
+            f"verification failed:\n  {shown}\nRestore the files. Or `redistill relabel` rebuilds a label shard, "
+            "and `redistill run --overwrite` redoes a damaged stage."
+        )
+
+
+def verify_logits(outputs: Outputs, recipe: Recipe) -> None:
+    if "labels" not in outputs.finished:
+        raise RedistillError("--teacher checks stored labels, and this folder has none")
+    store = LabelStore(outputs.finished["labels"][0])
+    layout, preprocessing = store.layout, store.layout.teacher.preprocessing
+    recipe = changed(recipe, {"data.image_size": preprocessing.image_size, "runtime.precision": "fp32"})
+    inputs, runtime = Inputs(recipe), Runtime.start(recipe.runtime)
+    if len(inputs.teachers.card.classes.names) != len(layout.teacher.classes.names):
+        raise RedistillError(f"the recipe's teacher has other classes than the one that made {store.folder}")
+    cache = ImageCache(labelled_images(store, outputs.images), preprocessing.channels, 0)
+    batches = [store.read(*divmod(number, layout.batches)) for number in sampled(layout.epochs * layout.batches, 8)]
+    mismatch = logit_mismatch(
+        batches, cache, preprocessing, inputs.labeller(layout, runtime), runtime.device, store.codec
+    )
+    if mismatch > TOLERANCE:
+        raise RedistillError(
+            f"the teacher's logits are {mismatch:.0%} away from those in {store.folder}. They were made by another "
+            f"teacher ({layout.teacher.model} is recorded), or from other views."
+        )
+    say(f"teacher: the logits of {len(batches)} sampled batches agree within {max(mismatch, 0):.2%}")

@@ -1,0 +1,1 @@
+"""The loop that trains a network, shared by squeeze and train."""

@@ -1,0 +1,29 @@
+"""The optimiser, and the learning rate as a function of the step, so that a checkpoint needs no scheduler."""
+
+import math
+
+import torch
+from torch import nn
+
+from redistill.recipe.schema import Optimisation
+
+
+def make_optimizer(model: nn.Module, settings: Optimisation, device: torch.device) -> torch.optim.Optimizer:
+    """Biases and norms get no weight decay."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+    ]
+    fused = device.type in ("cpu", "cuda")
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
+    return torch.optim.AdamW(groups, settings.lr, fused=fused)
+
+
+def learning_rate(settings: Optimisation, step: int, steps_an_epoch: int, epochs: int) -> float:
+    epoch = step // steps_an_epoch if settings.schedule_unit == "epoch" else step / steps_an_epoch
+    progress = epoch / (epochs * settings.slowdown)
+    decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+    warmup = min(1.0, (step + 1) / max(1.0, settings.warmup_epochs * steps_an_epoch))
+    return settings.lr * warmup * decay[settings.schedule]
