@@ -5,7 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export PYTHONPATH="$ROOT/src${PYTHONPATH:+:$PYTHONPATH}"
 
 # Sets PYTHON to the active interpreter if it has everything, and otherwise to .venv, installing what is missing there.
-# With the argument `dev`, "everything" includes the test tools.
+# The argument is an extra from pyproject.toml that "everything" includes, or empty.
 prepare_environment() {
     local candidate base=""
     for candidate in python python3 python3.14 python3.13 python3.12 python3.11; do
@@ -15,14 +15,14 @@ prepare_environment() {
         fi
     done
     PYTHON=$base
-    [ -n "$base" ] && "$base" "$ROOT/scripts/has_dependencies.py" "$@" && return
+    [ -n "$base" ] && "$base" "$ROOT/scripts/has_dependencies.py" ${1:+"$1"} && return
 
     PYTHON="$ROOT/.venv/bin/python"
     if ! "$PYTHON" -m pip --version >/dev/null 2>&1; then
         [ -n "$base" ] || { echo "error: redistill needs Python 3.11 or later on the PATH" >&2; exit 2; }
         "$base" -m venv "$ROOT/.venv"
     fi
-    if ! "$PYTHON" "$ROOT/scripts/has_dependencies.py" "$@"; then
+    if ! "$PYTHON" "$ROOT/scripts/has_dependencies.py" ${1:+"$1"}; then
         echo "Installing what is missing into $ROOT/.venv" >&2
         (cd "$ROOT" && "$PYTHON" -m pip install --disable-pip-version-check --editable ".${1:+[$1]}") >&2
     fi

@@ -1,4 +1,4 @@
-"""Exit with 0 if this interpreter has every dependency in pyproject.toml, and those of the extras given as arguments."""
+"""Exit with 0 if this interpreter has every dependency in pyproject.toml, and in the extras given as arguments."""
 
 import re
 import sys

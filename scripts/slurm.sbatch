@@ -13,7 +13,7 @@
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "${REDISTILL_CLONE:-$SLURM_SUBMIT_DIR}/scripts/environment.sh"  # Slurm runs a copy of this file, from elsewhere.
-prepare_environment
+prepare_environment ""
 
 export TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")

@@ -93,7 +93,7 @@ def _import(options: argparse.Namespace) -> None:
     from redistill.cli.converting import checker_of
     from redistill.loading.importing import import_labels
 
-    checker = recipe and checker_of(recipe, options.image_size)
+    checker = checker_of(recipe, options.image_size) if recipe else None
     import_labels(
         options.source, options.images, options.out, options.image_size, options.fkd_seed, checker, options.overwrite
     )

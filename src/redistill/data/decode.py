@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from redistill.errors import RedistillError
 
 MAX_PIXELS = 250_000_000
-EXTENSIONS = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "avif"])
+EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "avif"}
 
 Image.init()
 # Read by content, but only as these: some other formats hand the file to an outside program.
-_FORMATS = [name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN]
+_FORMATS: list[str] = [name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN]
 # Pillow refuses at twice this setting, which by default is short of our limit.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
@@ -33,7 +33,7 @@ def _opened(file: io.BytesIO | str, name: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise Unreadable(f"{name} has over 250 megapixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unreadable(f"{name} is empty or not an image") from None
     except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError) as error:
         raise Unreadable(f"{name} cannot be read: {error}") from None

@@ -69,7 +69,7 @@ class FolderSource(Source):
 
     def fingerprint(self) -> str:
         parts = [self.names.text, self._all_targets, self.digests if self.is_small else self.sizes]
-        return digest_of_json([self.classes, [xxhash.xxh3_64_hexdigest(part.numpy()) for part in parts]])
+        return digest_of_json([self.classes, [xxhash.xxh3_64_hexdigest(part.numpy().data) for part in parts]])
 
     def readable(self, skip: bool) -> Self:
         positions = self.positions.tolist()

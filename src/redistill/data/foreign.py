@@ -54,7 +54,7 @@ class ForeignSource(Source):
         labels, contents = [], xxhash.xxh3_64()
         for image, label in self._samples(list(range(len(self._dataset)))):
             labels.append(label.item() if hasattr(label, "item") else label)
-            contents.update(np.ascontiguousarray(image))
+            contents.update(image.tobytes())
         return labels, contents.hexdigest()
 
     def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:

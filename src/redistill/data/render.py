@@ -98,7 +98,8 @@ def _weights(
         flip, long, shift = to_device(np.stack([flips, length - 1, size - start]), device)
         weights = windows[flip, long, :, shift]
     else:
-        weights = _filter(*to_device(np.stack([start, length, flips]), device), size, side)
+        starts, lengths, flipped = to_device(np.stack([start, length, flips]), device)
+        weights = _filter(starts, lengths, flipped, size, side)
     if tiles is not None:
         shown_at = to_device(_tile_order(tiles, size).argsort(axis=1), device)
         weights = weights.gather(2, shown_at[:, None].expand_as(weights))

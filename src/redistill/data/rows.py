@@ -58,7 +58,7 @@ def _tensor(name: str, value: Any, row: int) -> torch.Tensor:
     try:
         if not torch.is_tensor(value):
             array = np.asarray(value)
-            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW").reshape(array.shape))
+            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]).reshape(array.shape))
     except (TypeError, ValueError) as error:
         raise RedistillError(
             f"load_rows: field {name!r} of row {row} is not numbers of one shape: {error!s:.80}"

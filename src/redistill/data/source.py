@@ -66,7 +66,7 @@ class ArraySource(Source):
         self._labels = self.targets
 
     def fingerprint(self) -> str:
-        contents = [xxhash.xxh3_64_hexdigest(tensor.numpy()) for tensor in (self._pixels, self._labels)]
+        contents = [xxhash.xxh3_64_hexdigest(tensor.numpy().data) for tensor in (self._pixels, self._labels)]
         return digest_of_json([self.classes, contents])
 
     def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:

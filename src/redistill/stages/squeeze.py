@@ -111,6 +111,7 @@ class Squeeze(Stage):
         preprocessing, train, capacity = card.preprocessing, self.inputs.data.train, self.inputs.cache_bytes
         cache = ImageCache(train, preprocessing.channels, capacity)
         views = Views(cache, train.targets, plans, preprocessing, runtime.device, runtime.ranks.part)
+        spare = capacity - cache.bytes
         runtime.seed_torch(recipe.seed)
         loss = partial(hard_loss, smoothing=settings.label_smoothing)
         learner = Learner(self._model(), preprocessing.channels, settings, loss, plans.rows, runtime)
@@ -122,7 +123,7 @@ class Squeeze(Stage):
             plans.batches,
             lambda steps: stream(views, (BatchKey(*divmod(step, plans.batches)) for step in steps), runtime),
             preprocessing,
-            self._val and Validation(self._val, preprocessing, recipe.data.val_crop, capacity - cache.bytes, runtime),
+            Validation(self._val, preprocessing, recipe.data.val_crop, spare, runtime) if self._val else None,
         )
         scores = fit(learner, course, self.output.checkpoint(), runtime, monitor)
         if runtime.ranks.first:

@@ -35,8 +35,8 @@ def choose_preprocessing(recipe: Recipe, data: RealData, model: str, known: Prep
             raise RedistillError(f"{key} is auto, but neither the weights nor any data.train say what it is. Set it.")
         return data
 
-    channels = settings.channels
-    if channels == "auto":
+    channels = 0 if settings.channels == "auto" else int(settings.channels)
+    if not channels:
         stated = [len(values) for values in (settings.mean, settings.std) if values != "auto"]
         channels = (
             known.channels

@@ -71,5 +71,5 @@ def _digest(checkpoint: Checkpoint) -> str:
     state = xxhash.xxh3_64(digest_of_json([checkpoint.step, checkpoint.scaler]).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
         state.update(name.encode())
-        state.update(tensor.reshape(-1).view(torch.uint8).numpy())
+        state.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return state.hexdigest()

@@ -1,0 +1,198 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from support import CLASSES, contents, cpu_runtime, plain_teacher, sets, with_random_statistics
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torchvision.datasets import ImageFolder
+
+import redistill
+from redistill.data.folder import FolderSource
+from redistill.methods import schedules, starts
+from redistill.methods.groups import Group, make_groups
+from redistill.methods.losses import Objective
+from redistill.methods.method import class_moments
+from redistill.methods.synthesis import Synthesis
+from redistill.models.card import Preprocessing
+from redistill.models.registry import build_model
+from redistill.models.statistics import Observed
+from redistill.models.teacher import Labeller
+from redistill.recipe.schema import METHODS, Recover
+
+PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
+MODELS = {
+    "convnet": lambda: build_model("convnet", 3, 3, 16),
+    "resnet18": lambda: build_model("resnet18", 3, 3, 16),
+    "BatchNormAct2d": lambda: timm.create_model("test_efficientnet", num_classes=3),
+    "SyncBatchNorm": lambda: nn.SyncBatchNorm.convert_sync_batchnorm(build_model("conv3", 3, 3, 16)),
+    "BatchNorm1d": lambda: nn.Sequential(nn.Flatten(), nn.Linear(768, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)),
+}
+
+
+def batchnorm_inputs(model, images):
+    seen, norms = [], [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    hooks = [norm.register_forward_pre_hook(lambda module, inputs: seen.append((module, inputs[0]))) for norm in norms]
+    logits = model(images)
+    for hook in hooks:
+        hook.remove()
+    return logits, [(norm, x.transpose(0, 1).flatten(1)) for norm, x in seen]
+
+
+def plain_loss(model, x, targets, settings):
+    logits, layers = batchnorm_inputs(model, x)
+    loss = F.cross_entropy(logits, targets)
+    for number, (norm, values) in enumerate(layers):
+        distance = (values.mean(1) - norm.running_mean).norm() + (values.var(1, unbiased=False) - norm.running_var).norm()
+        loss = loss + settings.r_bn * (10 if number == 0 else 1) * distance
+    differences = [x.diff(dim=3), x.diff(dim=2), x[..., 1:, :-1] - x[..., :-1, 1:], x[..., 1:, 1:] - x[..., :-1, :-1]]
+    priors = settings.tv_l2 * sum(d.norm() for d in differences) + settings.l2_scale * x.flatten(1).norm(dim=1).mean()
+    return loss + priors
+
+
+def objective_of(model, settings, runtime, rows=6):
+    observed = Observed(copy.deepcopy(model), torch.zeros(2, 3, 16, 16))
+    return Objective(observed, settings, rows, runtime), observed.running()
+
+
+def assert_matches_formula(model, runtime):
+    settings, targets = Recover(r_bn=0.05, tv_l2=1e-3, l2_scale=1e-2), torch.arange(6) % 3
+    x = torch.randn(6, 3, 16, 16).contiguous(memory_format=torch.channels_last).requires_grad_()
+    objective, wanted = objective_of(model, settings, runtime)
+    ours, plain = objective(x, targets, wanted)[0], plain_loss(model, x, targets, settings)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(plain, x), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_loss_and_its_gradient_match_the_formula(name):
+    assert_matches_formula(with_random_statistics(MODELS[name]()), cpu_runtime())
+
+
+def test_the_compiled_loss_matches_too(capsys):
+    runtime = cpu_runtime(compile=True).for_job(0, 0, {})
+    if not runtime.compile:
+        pytest.skip("needs a C++ compiler")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Flatten(), nn.Linear(1568, 3))
+    assert_matches_formula(with_random_statistics(model), runtime)
+    assert "uncompiled" not in capsys.readouterr().out
+
+
+def test_statistics_accumulate_in_fp32_under_bf16():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval().requires_grad_(False)
+    x = (torch.randn(64, 3, 32, 32) + 10).bfloat16()
+    _, seen = Observed(model, torch.zeros(2, 3, 4, 4))(x)
+    torch.testing.assert_close(seen.variances[0], x.float().var((0, 2, 3), unbiased=False), rtol=1e-3, atol=0)
+    torch.testing.assert_close(seen.means[0], x.float().mean((0, 2, 3)), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("rounds", [(1.0,), (0.75, 1.0)])
+def test_steps_match_the_algorithm_written_plainly(rounds):
+    """Adam, the cosine, the clamp, teachers in turn, and FADRM's rounds with their residual."""
+    models = [with_random_statistics(MODELS["convnet"](), seed) for seed in (0, 1)]
+    settings = Recover(iterations=6, crop_scale=None, flip=False, jitter=(0, 0), rounds=rounds, residual=0.4)
+    runtime, start = cpu_runtime(), torch.randn(6, 3, 16, 16)
+    teachers = [objective_of(model, settings, runtime) for model in models]
+    ours = Synthesis(Group((0, 1, 2), range(2)), start, teachers, settings, PLAIN, 0, runtime)
+    x = None
+    for step in range(6):
+        ours.step(step)
+        if step % (6 // len(rounds)) == 0:
+            side = int(16 * rounds[step * len(rounds) // 6])
+            fresh = F.interpolate(start, side, mode="bilinear", antialias=True)
+            x = fresh if x is None else 0.6 * F.interpolate(x.detach(), side, mode="bilinear") + 0.4 * fresh
+            adam = torch.optim.Adam([x.requires_grad_()], betas=(0.5, 0.9))
+        adam.param_groups[0]["lr"] = 0.25 * (1 + math.cos(math.pi * step / 6)) / 2
+        adam.zero_grad()
+        plain_loss(models[step % 2], x, torch.arange(6) % 3, settings).backward()
+        adam.step()
+        x.data.clamp_(-2, 2)
+    assert (ours.result() - x).abs().mean() < 1e-3 < (start - x).abs().mean()
+
+
+def test_a_view_is_one_flip_and_roll_for_the_whole_batch():
+    settings, start = Recover(crop_scale=None, jitter=(0, 2)), torch.randn(3, 3, 16, 16)
+    synthesis = Synthesis(Group((0, 1, 2), range(1)), start, [], settings, PLAIN, 0, cpu_runtime())
+    options = [x.roll((down, right), (2, 3)) for x in (start, start.flip(3)) for down in range(3) for right in range(3)]
+    seen = {[torch.equal(synthesis.view(step), option) for option in options].index(True) for step in range(200)}
+    assert len(seen) == 18
+
+
+def test_curricula_follow_their_formulas():
+    for step in (0, 250, 799):
+        u = step / 800
+        expected = {"cosine": 0.08 + 0.46 * (1 + math.cos(math.pi * u)), "linear": 1 - 0.92 * u, "step": 1, "none": 0.08}
+        for form, smallest in expected.items():
+            assert schedules.crop_scale(Recover(curriculum=form, milestone=0.8), step) == pytest.approx((smallest, 1))
+    assert schedules.crop_scale(Recover(curriculum="cosine", milestone=0.8), 800) == (0.08, 1)
+    assert schedules.round_sides(Recover(rounds="auto"), 224) == [200, 224, 200, 224]
+    assert schedules.round_sides(Recover(rounds="auto"), 32) == [32] * 4
+
+
+def test_groups_are_consecutive_classes_or_one_class():
+    groups = make_groups(Recover(), range(1000), 2)
+    assert len(groups) == 20 and groups[11] == Group(tuple(range(100, 200)), range(1, 2))
+    assert make_groups(Recover(), range(10), 10) == [Group(tuple(range(10)), range(10))]
+    assert make_groups(Recover(statistics="class"), range(2), 5) == [Group((0,), range(5)), Group((1,), range(5))]
+
+
+@pytest.fixture
+def real(data):
+    return starts.RealImages(FolderSource(data / "train"), [0, 1, 2], PLAIN, 0, torch.device("cpu"))
+
+
+def test_class_statistics_are_those_of_all_its_images_together(data, real):
+    model = with_random_statistics(MODELS["convnet"]())
+    pixels = np.stack([Image.open(path) for path in sorted((data / "train/bee").iterdir())])
+    _, layers = batchnorm_inputs(model, (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
+    ours = class_moments(Observed(model, torch.zeros(2, 3, 16, 16)), real, 1, 4, cpu_runtime())
+    torch.testing.assert_close(ours.means, [values.mean(1) for _, values in layers])
+    torch.testing.assert_close(ours.variances, [values.var(1, unbiased=False) for _, values in layers])
+
+
+def test_selection_keeps_each_images_easiest_crop_and_tiles_the_best(finished, real):
+    model, settings = plain_teacher(finished), Recover(tiles=2, candidates=10, candidate_crops=3)
+    chosen = starts.select_patches(real, 2, Labeller([copy.deepcopy(model)], PLAIN, cpu_runtime()), settings, 0)
+    candidates = real.squares(real.shuffled(2)[:10], 3, starts.random_state(0, "patches", 2))
+    scores = F.cross_entropy(model(F.pad(real.cut(candidates, 8), [4] * 4)), torch.full([30], 2), reduction="none")
+    best = [min(range(image * 3, image * 3 + 3), key=scores.__getitem__) for image in range(10)]
+    np.testing.assert_array_equal(chosen, candidates[sorted(best, key=scores.__getitem__)])
+    assert (candidates[:, 3] == candidates[:, 4]).all()
+    second = starts.patch_start(Group((2,), range(1, 2)), real, {2: chosen}, 2)[0]
+    quarters = [second[:, top : top + 8, left : left + 8] for top in (0, 8) for left in (0, 8)]
+    torch.testing.assert_close(torch.stack(quarters), real.cut(chosen[4:8], 8))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_preset_runs_end_to_end(config, finished, tmp_path, method):
+    report = redistill.run(config, "run", {"recover.method": method, "squeeze.dir": finished / "teacher"})
+    images = ImageFolder(tmp_path / "run/images")
+    assert images.classes == list(CLASSES) and len(images) == 9 and report.val_images == 15
+    same_as_sre2l = contents(tmp_path / "run/images", "*.png") == contents(finished / "images", "*.png")
+    assert same_as_sre2l == (method == "sre2l")
+
+
+def test_random_saves_distinct_real_images_of_the_right_class(cli, config, data, finished, tmp_path):
+    cli("recover", "--config", config, "--run-dir", "run", *sets({"recover.method": "random", "squeeze.dir": finished / "teacher"}))
+    for name in CLASSES:
+        saved = {Image.open(path).tobytes() for path in (tmp_path / "run/images" / name).iterdir()}
+        assert len(saved) == 3 and saved <= {Image.open(path).tobytes() for path in (data / "train" / name).iterdir()}
+
+
+def test_a_class_with_too_few_images_is_repeated_with_a_warning(cli, config, finished):
+    changes = {"recover.method": "random", "recover.ipc": 15, "squeeze.dir": finished / "teacher"}
+    assert "repeats those of ant, bee, cat" in cli("recover", "--config", config, *sets(changes))
+
+
+def test_chosen_classes_and_jpeg(config, finished, tmp_path):
+    changes = {"recover.classes": [2, 0], "recover.format": "jpeg", "squeeze.dir": finished / "teacher"}
+    report = redistill.run(config, "run", changes)
+    assert (report.classes, report.val_images, report.top5) == (["ant", "cat"], 10, 100)
+    assert Image.open(tmp_path / "run/images/cat/class002_id000.jpg").format == "JPEG"
+    everything = redistill.run(config, "all", {**changes, "relabel.all_logits": True})
+    assert everything.classes == list(CLASSES)

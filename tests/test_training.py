@@ -1,0 +1,135 @@
+import copy
+import math
+from dataclasses import replace
+
+import faults
+import pytest
+import torch
+import torch.nn.functional as F
+from support import contents, cpu_runtime, sets, student
+
+import redistill
+from redistill.recipe.schema import Train
+from redistill.stages.train import replay_keys
+from redistill.training.learner import Learner
+from redistill.training.losses import student_loss
+from redistill.training.optimiser import learning_rate
+
+
+@pytest.fixture
+def batch(finished):
+    return next(iter(redistill.replay(finished / "images", finished / "labels")))
+
+
+def test_losses_match_their_formulas(batch):
+    outputs = torch.randn(4, 3)
+    teacher, ours = (batch.logits / 20).softmax(1), (outputs / 20).softmax(1)
+    torch.testing.assert_close(student_loss(Train())(outputs, batch), (teacher * (teacher / ours).log()).sum(1))
+    top, left, bottom, right = batch.plan.mix_box
+    pasted = (bottom - top) * (right - left) / 16**2
+    mixed = (1 - pasted) * F.one_hot(batch.targets, 3) + pasted * F.one_hot(batch.targets[batch.plan.partners], 3)
+    hard = F.cross_entropy(outputs, mixed)
+    torch.testing.assert_close(student_loss(Train(labels="hard"))(outputs, batch).mean(), hard)
+    both = student_loss(Train(loss="mse", hard_weight=0.025))(outputs, batch).mean()
+    torch.testing.assert_close(both, F.mse_loss(outputs, batch.logits) + 0.025 * hard)
+
+
+def test_schedules_match_their_formulas():
+    def lr(step, **settings):
+        return learning_rate(Train(lr=2, **settings), step, steps_an_epoch=10, epochs=8)
+
+    assert lr(39) == pytest.approx(1 + math.cos(math.pi * 3 / 8))
+    assert lr(39, slowdown=2) == pytest.approx(1 + math.cos(math.pi * 3 / 16))
+    assert lr(40, schedule_unit="step") == pytest.approx(1)
+    assert lr(29, schedule="linear") == 1.5
+    assert lr(4, schedule="constant", warmup_epochs=1) == 1
+
+
+@pytest.mark.parametrize("accumulation", [1, 3, 9])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_steps_match_a_plain_loop_however_the_rows_are_split(batch, accumulation, optimizer):
+    torch.manual_seed(0)
+    model = faults.no_batchnorm(3)
+    settings = Train(optimizer=optimizer, accumulation=accumulation, temperature=2, weight_decay=0.5, ema=0.25)
+    learner = Learner(copy.deepcopy(model), 3, settings, student_loss(settings), 4, cpu_runtime())
+    groups = [
+        {"params": [p for name, p in model.named_parameters() if name.endswith(kind)], "weight_decay": decay}
+        for kind, decay in (("weight", 0.5), ("bias", 0))
+    ]
+    plain = torch.optim.AdamW(groups, 0.01) if optimizer == "adamw" else torch.optim.SGD(groups, 0.01, 0.9)
+    average = None
+    for step in range(3):
+        loss = F.kl_div((model(batch.images) / 2).log_softmax(1), (batch.logits / 2).softmax(1), reduction="batchmean")
+        plain.zero_grad()
+        loss.backward()
+        plain.step()
+        torch.testing.assert_close(learner.step(batch, step, 0.01), loss.detach())
+        now = copy.deepcopy(model.state_dict())
+        average = {key: 0.25 * (average or now)[key] + 0.75 * now[key] for key in now}
+    torch.testing.assert_close(learner.model.state_dict(), model.state_dict())
+    torch.testing.assert_close(learner.result.state_dict(), average)
+
+
+def test_a_batch_of_one_row_trains_where_batchnorm_would_refuse_it(config, finished):
+    report = redistill.run(config, "run", {"train.model": "resnet18", "squeeze.dir": finished / "teacher"})
+    assert report.views == 36
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"relabel.mix": "mixup", "runtime.workers": 2, "data.cache_mb": 0.002},
+        {"relabel.teacher_mode": "train", "relabel.teacher_group": 2, "relabel.shuffle_tiles": 2},
+    ],
+)
+def test_stored_and_online_labels_give_the_same_student(config, finished, tmp_path, changes):
+    changes = {**changes, "squeeze.dir": finished / "teacher", "recover.dir": finished / "images"}
+    redistill.run(config, "stored", changes)
+    redistill.run(config, "online", {**changes, "train.labels": "online"})
+    assert not (tmp_path / "online/labels").exists()
+    torch.testing.assert_close(student(tmp_path / "stored"), student(tmp_path / "online"), rtol=0, atol=0)
+
+
+def test_workers_and_the_cache_change_no_byte(config, finished, tmp_path):
+    redistill.run(config, "run", {"runtime.workers": 2, "data.cache_mb": 0.002})
+    for stage in ("teacher", "images", "labels", "student"):
+        assert contents(tmp_path / "run" / stage) == contents(finished / stage)
+
+
+@pytest.mark.parametrize("labels", ["stored", "hard"])
+def test_the_student_learns(config, finished, labels):
+    changes = {"recover.method": "random", "relabel.epochs": 25, "train.lr": 0.005, "train.labels": labels}
+    assert redistill.run(config, "run", {**changes, "squeeze.dir": finished / "teacher"}).top1 >= 90
+
+
+def test_hard_labels_on_a_folder_need_no_teacher(config, data, tmp_path):
+    report = redistill.run(config, "run", {"train.labels": "hard", "recover.dir": data / "train", "data.train": None})
+    assert report.views == 4 * 42 and not (tmp_path / "run/teacher").exists()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_runs(config, finished, tmp_path, precision):
+    redistill.run(config, "run", {"runtime.precision": precision, "squeeze.epochs": 1, "relabel.epochs": 1})
+    assert all(tensor.isfinite().all() and tensor.element_size() >= 4 for tensor in student(tmp_path / "run").values())
+
+
+def test_auto_picks_bf16_only_with_the_hardware_and_keeps_its_choice(monkeypatch):
+    for has in (False, True):
+        monkeypatch.setattr("redistill.runtime.hardware.has_bf16", lambda device, has=has: has)
+        runtime = cpu_runtime(precision="auto")
+        assert runtime.precision == ("bf16" if has else "fp32")
+    earlier = replace(runtime, precision="fp32").choices()
+    assert runtime.for_job(1e20, 10**6, earlier).choices() == earlier
+    assert runtime.for_job(1e9, 10, {**earlier, "hardware": "another"}).choices()["precision"] == "bf16"
+    assert not runtime.for_job(1e9, 10, {}).compile
+
+
+def test_epochs_are_reused_only_on_request_in_a_fresh_order(cli, refused, run_dir):
+    more = {"train.epochs": 10, "train.dir": "longer"}
+    assert "train.reuse_epochs" in refused("train", "--run-dir", run_dir, *sets(more))
+    assert "90 views" in cli("train", "--run-dir", run_dir, *sets({**more, "train.reuse_epochs": True}))
+    keys = list(replay_keys(range(36), epochs=4, batches=3, seed=0))
+    first, second, third = keys[:12], keys[12:24], keys[24:]
+    assert first == sorted(second) == sorted(third) and first != second != third
+    assert list(replay_keys(range(17, 36), 4, 3, 0)) == keys[17:]
