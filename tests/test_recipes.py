@@ -133,7 +133,9 @@ def test_naming_folders_displaces_a_named_data_set():
 
 
 @seeded
-@given(st.sampled_from(sorted(shipped_recipes())), st.lists(st.tuples(st.integers(0), st.binary(max_size=4)), max_size=4))
+@given(
+    st.sampled_from(sorted(shipped_recipes())), st.lists(st.tuples(st.integers(0), st.binary(max_size=4)), max_size=4)
+)
 def test_a_damaged_recipe_loads_or_is_refused(name, edits):
     data = shipped_recipes()[name].read_bytes()
     for at, junk in edits:

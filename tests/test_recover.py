@@ -48,7 +48,9 @@ def plain_loss(model, x, targets, settings):
     logits, layers = batchnorm_inputs(model, x)
     loss = F.cross_entropy(logits, targets)
     for number, (norm, values) in enumerate(layers):
-        distance = (values.mean(1) - norm.running_mean).norm() + (values.var(1, unbiased=False) - norm.running_var).norm()
+        distance = (values.mean(1) - norm.running_mean).norm() + (
+            values.var(1, unbiased=False) - norm.running_var
+        ).norm()
         loss = loss + settings.r_bn * (10 if number == 0 else 1) * distance
     differences = [x.diff(dim=3), x.diff(dim=2), x[..., 1:, :-1] - x[..., :-1, 1:], x[..., 1:, 1:] - x[..., :-1, :-1]]
     priors = settings.tv_l2 * sum(d.norm() for d in differences) + settings.l2_scale * x.flatten(1).norm(dim=1).mean()
@@ -126,7 +128,12 @@ def test_a_view_is_one_flip_and_roll_for_the_whole_batch():
 def test_curricula_follow_their_formulas():
     for step in (0, 250, 799):
         u = step / 800
-        expected = {"cosine": 0.08 + 0.46 * (1 + math.cos(math.pi * u)), "linear": 1 - 0.92 * u, "step": 1, "none": 0.08}
+        expected = {
+            "cosine": 0.08 + 0.46 * (1 + math.cos(math.pi * u)),
+            "linear": 1 - 0.92 * u,
+            "step": 1,
+            "none": 0.08,
+        }
         for form, smallest in expected.items():
             assert schedules.crop_scale(Recover(curriculum=form, milestone=0.8), step) == pytest.approx((smallest, 1))
     assert schedules.crop_scale(Recover(curriculum="cosine", milestone=0.8), 800) == (0.08, 1)
@@ -178,7 +185,14 @@ def test_each_preset_runs_end_to_end(config, finished, tmp_path, method):
 
 
 def test_random_saves_distinct_real_images_of_the_right_class(cli, config, data, finished, tmp_path):
-    cli("recover", "--config", config, "--run-dir", "run", *sets({"recover.method": "random", "squeeze.dir": finished / "teacher"}))
+    cli(
+        "recover",
+        "--config",
+        config,
+        "--run-dir",
+        "run",
+        *sets({"recover.method": "random", "squeeze.dir": finished / "teacher"}),
+    )
     for name in CLASSES:
         saved = {Image.open(path).tobytes() for path in (tmp_path / "run/images" / name).iterdir()}
         assert len(saved) == 3 and saved <= {Image.open(path).tobytes() for path in (data / "train" / name).iterdir()}

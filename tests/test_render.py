@@ -35,13 +35,17 @@ def with_torchvision(images, plan, side):
 
 @pytest.mark.parametrize("settings", [{}, {"crop": "pad"}, {"crop": "none"}, {"shuffle_tiles": 2}])
 @pytest.mark.parametrize(
-    ("shape", "side"), [((32, 32, 3), 32), ((28, 28, 1), 28), ((64, 40, 3), 16), ((224, 224, 3), 224), ((300, 500, 3), 64)]
+    ("shape", "side"),
+    [((32, 32, 3), 32), ((28, 28, 1), 28), ((64, 40, 3), 16), ((224, 224, 3), 224), ((300, 500, 3), 64)],
 )
 def test_both_renderers_match_torchvision(shape, side, settings):
     images = np.random.default_rng(0).integers(0, 256, (12, *shape), dtype=np.uint8)  # Noise is the hardest case.
     plan = plan_for(shape[:2], side, **settings)
     tiles = [None] * len(plan) if plan.tiles is None else plan.tiles
-    singly = [crop_one(images[i], *row) for i, *row in zip(plan.indices, plan.boxes, [side] * 12, plan.flips, tiles, strict=True)]
+    singly = [
+        crop_one(images[i], *row)
+        for i, *row in zip(plan.indices, plan.boxes, [side] * 12, plan.flips, tiles, strict=True)
+    ]
     for ours in (torch.stack(singly), crop_batch(torch.from_numpy(images), plan, side)):
         error = (ours.float() - with_torchvision(images, plan, side)).abs()
         assert error.max() <= 3 and error.mean() <= 0.5
@@ -81,7 +85,9 @@ def test_mixing_follows_the_formula_and_any_share_of_rows_agrees(mix):
 @pytest.mark.parametrize(("shape", "scale"), [((100, 140), (0.08, 1.0)), ((20, 200), (0.5, 1.0))])
 def test_crops_have_torchvisions_distribution(shape, scale):
     torch.manual_seed(0)
-    theirs = np.array([RandomResizedCrop.get_params(torch.empty(1, *shape), scale, (3 / 4, 4 / 3)) for _ in range(3000)])
+    theirs = np.array(
+        [RandomResizedCrop.get_params(torch.empty(1, *shape), scale, (3 / 4, 4 / 3)) for _ in range(3000)]
+    )
     ours = resized_crops(np.random.RandomState(0), np.tile(shape, (3000, 1)), scale)
     np.testing.assert_allclose([ours.mean(0), ours.std(0)], [theirs.mean(0), theirs.std(0)], atol=2)
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= shape).all()

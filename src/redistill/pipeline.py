@@ -18,7 +18,7 @@ from redistill.stages.squeeze import Squeeze
 from redistill.stages.stage import Needs, Stage
 from redistill.stages.train import Train
 from redistill.store.files import locked, require_space, write_whole
-from redistill.store.manifest import MANIFEST
+from redistill.store.manifest import MANIFEST, read_manifest
 
 _STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Squeeze, Recover, Relabel, Train)}
 
@@ -89,7 +89,7 @@ def _teacher_unneeded(stage: Stage) -> str | None:
         return None
     if recipe.train.labels == "hard" and inputs.images_are_given:
         return "hard labels need no teacher"
-    published = recipe.train.labels == "stored" and (recipe.folder("relabel") / MANIFEST).exists()
+    published = recipe.train.labels == "stored" and read_manifest(recipe.folder("relabel") / MANIFEST)
     return "the images and labels are used as they are, without their teacher" if published else None
 
 

@@ -15,6 +15,7 @@ _WITH_A_RECIPE = {
     "recover": "make the distilled images",
     "relabel": "store the teacher's labels of every batch",
     "train": "train a student",
+    "evaluate": "compare the distilled set with its baselines, over several seeds",
 }
 
 
@@ -64,6 +65,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             "--dry-run", action="store_true", help="check everything, and print the work, disk and cache needed"
         )
         upstream.add_flags(sub, name)
+    sub = commands.choices["evaluate"]
+    sub.add_argument("--seeds", type=upstream.whole_number(1, 1000), default=3, help="students of each kind (default: 3)")
+    sub.add_argument("--students", metavar="A,B", default="", help="their models (default: train.model)")
+    sub.add_argument("--json", type=_path, metavar="FILE", help="also write the results here")
 
     sub = command("inspect", "say what a run or output folder holds")
     sub.add_argument("dir", type=_path, metavar="DIR")

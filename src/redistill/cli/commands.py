@@ -40,6 +40,25 @@ def _stages(options: argparse.Namespace) -> None:
     say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")
 
 
+def _evaluate(options: argparse.Namespace) -> None:
+    from redistill.cli.recipes import load_plugins, recipe_of
+
+    recipe = recipe_of(options)
+    load_plugins(options.plugin)
+    from redistill.runtime.console import is_speaker
+    from redistill.store.files import write_whole
+    from redistill.tools import evaluation, pictures
+
+    students = list(dict.fromkeys(options.students.replace(",", " ").split())) or [recipe.train.model]
+    results = evaluation.evaluate(recipe, options.seeds, students, options.overwrite, options.dry_run)
+    if results is not None and is_speaker():
+        folder = recipe.run_dir / "evaluate"
+        for path in {folder / "results.json", options.json or folder / "results.json"}:
+            write_whole(path, (json.dumps(results, indent=1) + "\n").encode())
+        pictures.save(evaluation.plot(results), folder / "results.png")
+        print(f"\n{evaluation.as_text(results)}\nplot: {folder / 'results.png'}")
+
+
 def _recipes(options: argparse.Namespace) -> None:
     from redistill.recipe.loading import find_recipe, load_recipe, shipped_recipes
     from redistill.recipe.saving import to_yaml
@@ -102,6 +121,7 @@ def _import(options: argparse.Namespace) -> None:
 
 COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     **dict.fromkeys(["run", "squeeze", "recover", "relabel", "train"], _stages),
+    "evaluate": _evaluate,
     "recipes": _recipes,
     "inspect": _inspect,
     "verify": _verify,

@@ -1,12 +1,14 @@
 """Images decoded once, as uint8, up to a capacity. The rest are read from their source when needed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
 
 from redistill.data.rows import load_rows
 from redistill.data.source import Source
+from redistill.errors import RedistillError
 from redistill.runtime.hardware import memory_bytes
 
 
@@ -16,7 +18,11 @@ def capacity_bytes(cache_mb: float | str) -> int:
 
 def decoded_bytes(source: Source, channels: int) -> int:
     """An estimate, from a sample."""
-    return int(source.shapes(source.spread(64)).prod(axis=1).mean() * channels * len(source))
+    areas = []
+    for index in source.spread(64):
+        with suppress(RedistillError):  # An unreadable image is skipped, or reported when it is needed.
+            areas.append(source.shapes(index[None]).prod())
+    return int(np.mean(areas or 0) * channels * len(source))
 
 
 class ImageCache:

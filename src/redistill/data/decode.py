@@ -14,7 +14,9 @@ EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff",
 
 Image.init()
 # Read by content, but only as these: some other formats hand the file to an outside program.
-_FORMATS: list[str] = [name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN]
+_FORMATS: list[str] = [
+    name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN
+]
 # Pillow refuses at twice this setting, which by default is short of our limit.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)

@@ -110,7 +110,7 @@ class ForeignSource(Source):
                     f"{self.where} gave pixels from {values.min():.3g} to {values.max():.3g}. They must be uint8, or "
                     "floats from 0 to 1. Leave out Normalize, and state data.mean and data.std in the recipe instead."
                 )
-            pixels = values if values.dtype == np.uint8 else (values * (255 / white)).round().astype(np.uint8)
+            pixels = values.copy() if values.dtype == np.uint8 else (values * (255 / white)).round().astype(np.uint8)
         shape = (pixels.shape[2], *pixels.shape[:2])
         if self._dims and any(declared not in (None, size) for declared, size in zip(self._dims, shape, strict=True)):
             raise RedistillError(

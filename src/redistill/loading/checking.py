@@ -13,7 +13,7 @@ from redistill.store.codecs import Codec
 from redistill.store.plan import Plan
 
 TOLERANCE = 0.15
-"""Half precision and another resampler stay under a third of this. A wrong view or teacher is several times it."""
+"""Well above what half precision or another resampler does, and well below what a wrong view or teacher does."""
 
 _MOST_ROWS = 64
 
@@ -30,22 +30,21 @@ def logit_mismatch(
     device: torch.device,
     codec: Codec | None = None,
 ) -> float:
-    """The worst batch's distance from the stored logits, relative to their size, beyond what `codec` itself loses."""
-    worst = 0.0
+    """The worst batch's distance from the stored logits, beyond what `codec` loses, over how much views differ."""
+    distances, recomputed = [], []
     for plan, stored in batches:
         rows = len(plan) if teacher.train_mode else min(len(plan), _MOST_ROWS)
         part = plan.for_rows(range(rows))
         pixels = crop(cache, part, preprocessing.image_size).to(device)
         images = mix_and_normalise(pixels, part, rows, *preprocessing.tensors(device))
-        again = teacher(images, plan.teacher_group).cpu().numpy()
-        if again.shape != stored[:rows].shape:
-            return float("inf")
-        coding = 0.0 if codec is None else _distance(again, codec.round_trip(again))
-        worst = max(worst, _distance(again, stored[:rows]) - 1.5 * coding)
-    return worst
+        recomputed.append(again := teacher(images, plan.teacher_group).cpu().numpy())
+        coding = 0.0 if codec is None else _size(again - codec.round_trip(again))
+        distances.append(_size(again - stored[:rows]) - 1.5 * coding)
+    together = np.concatenate(recomputed)
+    scale = max(_size(together - together.mean(axis=0)), 0.1 * _size(together), 1e-6)
+    return float(np.nan_to_num(np.max(distances) / scale, nan=np.inf))
 
 
-def _distance(true: np.ndarray, other: np.ndarray) -> float:
-    if true.shape[1] > 1:  # A constant added to a row changes no label.
-        true, other = (logits - logits.mean(axis=1, keepdims=True) for logits in (true, other))
-    return float(np.nan_to_num(np.linalg.norm(true - other) / max(float(np.linalg.norm(true)), 1e-6), nan=np.inf))
+def _size(logits: np.ndarray) -> float:
+    """The root mean square, less each row's mean: a constant added to a row changes no label."""
+    return float(np.sqrt(logits.var(axis=1).mean()))

@@ -58,10 +58,10 @@ class Labeller:
             for norm in (module for module in model.modules() if isinstance(module, _BatchNorm)):
                 norm.momentum = 0.0  # A label must not depend on the batches before it.
         place(self._models, runtime.device)
-        self._chunk = (
+        self.chunk = (
             max(1, _CPU_PIXELS_A_CALL // preprocessing.image_size**2) if runtime.device.type == "cpu" else 2048
         )
-        self._call = Compiled(self._forward, rows if train_mode else min(rows, self._chunk), runtime.compile)
+        self._call = Compiled(self._forward, rows if train_mode else min(rows, self.chunk), runtime.compile)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:
         with self._runtime.autocast():
@@ -71,7 +71,7 @@ class Labeller:
     @torch.no_grad()
     def __call__(self, images: torch.Tensor, group: int = 0) -> torch.Tensor:
         if not self.train_mode:
-            return torch.cat([self._call(part) for part in images.split(self._chunk)])
+            return torch.cat([self._call(part) for part in images.split(self.chunk)])
         logits = []
         for part in images.split(group or len(images)):
             use_batch_statistics(self._models, len(part) > 1)  # One row has no statistics of its own.

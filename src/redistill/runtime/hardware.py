@@ -12,7 +12,7 @@ import torch
 from redistill.errors import RedistillError
 from redistill.runtime.ranks import local_rank, local_size
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -68,5 +68,6 @@ def keep_freed_memory(keep: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 64 << 20)
-        if not keep:
+        if not keep:  # Any mallopt stops glibc from adapting these thresholds, so leave them where it would end up.
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.malloc_trim(0)

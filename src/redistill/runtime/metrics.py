@@ -24,6 +24,12 @@ def metrics_file(run_dir: Path, name: str) -> Path:
     return run_dir / "metrics" / f"{name}.jsonl"
 
 
+def stage_seconds(run_dir: Path, name: str) -> float:
+    """The time that a stage's loop took, over all its restarts."""
+    rows = read_rows(metrics_file(run_dir, name))
+    return rows[-1].get("seconds", 0.0) if rows else 0.0
+
+
 class Monitor:
     """The progress bar and the logs of one stage. Steps after `done`, left by a run that was killed, are dropped."""
 

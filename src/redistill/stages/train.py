@@ -185,7 +185,9 @@ class Train(Stage):
         settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.teacher.preprocessing
         views, teacher = self._views(runtime)
         spare = self.inputs.cache_bytes - views.fetch.cache.bytes
-        validation = Validation(self._val, preprocessing, self.recipe.data.val_crop, spare, runtime) if self._val else None
+        validation = (
+            Validation(self._val, preprocessing, self.recipe.data.val_crop, spare, runtime) if self._val else None
+        )
         runtime.seed_torch(self.seed, 1)
         learner = Learner(*self._model(), settings, student_loss(settings), layout.batch_size, runtime)
         if (trained := self.output.manifest()) is not None:

@@ -88,11 +88,10 @@ class Output:
             yield
 
     def begin(self, planned: Iterable[str], choices: dict[str, Any]) -> None:
-        earlier = self.claim()
-        names = dict.fromkeys([*(earlier.planned if earlier else []), *planned])
+        names = sorted({*planned, *(() if self.job else self.ours())})
         if not self.job:
             remove_leftovers(self.folder)
-        Manifest(spec=self.spec, runtime=choices, planned=list(names)).write(self._claim_path)
+        Manifest(spec=self.spec, runtime=choices, planned=names).write(self._claim_path)
 
     def write(self, name: str, data: bytes) -> FileEntry:
         write_whole(self.folder / name, data)

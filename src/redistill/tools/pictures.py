@@ -1,5 +1,6 @@
 """`redistill inspect --picture`."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -73,4 +74,6 @@ def save(figure: Figure, file: Path) -> None:
     if file.suffix.lower().removeprefix(".") not in figure.canvas.get_supported_filetypes():
         raise RedistillError(f"{file}: a picture's name must end in .png, .jpg, .pdf or .svg")
     file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The default font has no CJK; boxes stand in.
+        figure.savefig(file, dpi=100)

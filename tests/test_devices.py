@@ -1,0 +1,126 @@
+"""Each stage's step on the `meta` device, where `.item()` and a stray CPU tensor fail, and on a GPU if there is one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import cpu_runtime, plain_teacher, start, student, torchrun, wait
+
+import redistill
+from redistill.data.cache import ImageCache
+from redistill.data.folder import FolderSource
+from redistill.data.planner import RandomPlanner
+from redistill.fetcher import BatchKey
+from redistill.loading.views import Views
+from redistill.methods.groups import Group
+from redistill.methods.method import Method
+from redistill.models.teacher import Labeller
+from redistill.recipe.schema import METHODS, Augmentation, Recover, Train
+from redistill.store.labels import LabelStore
+from redistill.training.learner import Learner
+from redistill.training.losses import student_loss
+
+DEVICES = ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture
+def store(finished):
+    return LabelStore(finished / "labels")
+
+
+def views_on(device, finished, store, plans, capacity=10**6):
+    images = FolderSource(finished / "images")
+    return Views(ImageCache(images, 3, capacity), images.targets, plans, store.layout.teacher.preprocessing, device)
+
+
+def on(device):
+    return replace(cpu_runtime(), device=torch.device(device))
+
+
+def assert_on_and_close(device, result, on_cpu):
+    assert result.device == torch.device(device) and result.shape == on_cpu.shape
+    if not result.is_meta:
+        torch.testing.assert_close(result.cpu(), on_cpu, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "settings", [Train(labels="hard"), Train(accumulation=2, ema=0.9), Train(loss="mse", hard_weight=1)]
+)
+@pytest.mark.parametrize("capacity", [0, 10**6])
+def test_a_step_of_squeeze_or_train(finished, store, device, settings, capacity):
+    def step(runtime):
+        batch = views_on(runtime.device, finished, store, store, capacity)[BatchKey(0, 0)]
+        return Learner(plain_teacher(finished), 3, settings, student_loss(settings), 4, runtime).step(batch, 0, 0.01)
+
+    assert_on_and_close(device, step(on(device)), step(on("cpu")))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_of_recover(finished, store, device):
+    def step(runtime):
+        settings, preprocessing = Recover(tv_l2=0.1, l2_scale=0.1), store.layout.teacher.preprocessing
+        method = Method(settings, lambda: [plain_teacher(finished)], None, preprocessing, 0, 3, runtime)
+        return method.synthesis(Group((0, 1, 2), range(1))).step(0)
+
+    assert_on_and_close(device, step(on(device)), step(on("cpu")))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mix", ["cutmix", "mixup"])
+def test_a_step_of_relabel(finished, store, device, mix):
+    def step(runtime):
+        views = views_on(
+            runtime.device, finished, store, RandomPlanner(9, Augmentation(mix=mix, shuffle_tiles=2), 16, 0, "")
+        )
+        return Labeller([plain_teacher(finished)], views.preprocessing, runtime, [0, 2])(views[BatchKey(0, 0)].images)
+
+    assert_on_and_close(device, step(on(device)), step(on("cpu")))
+
+
+def test_no_compiler_falls_back_with_one_line(config, finished, tmp_path):
+    command = ["-m", "redistill", "run", "--config", config, "--run-dir", "run", "--set", "runtime.compile=true"]
+    printed = wait(start(*command, CXX="/no/such/compiler", TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache"))
+    assert printed.count("uncompiled") == 1 and "Traceback" not in printed
+    torch.testing.assert_close(student(tmp_path / "run"), student(finished), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_a_training_step_never_waits_for_the_gpu(finished, store):
+    runtime = cpu_runtime(device="cuda", precision="auto")
+    views = views_on(runtime.device, finished, store, store)
+    learner = Learner(plain_teacher(finished), 3, Train(), student_loss(Train()), 4, runtime)
+    learner.step(views[BatchKey(0, 0)], 0, 0.01)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = learner.step(views[BatchKey(0, 1)], 1, 0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "changes",
+    [{"runtime.precision": "fp16"}, {"runtime.compile": True}, *({"recover.method": method} for method in METHODS)],
+)
+def test_a_whole_run_on_the_gpu(cli, config, changes):
+    report = redistill.run(config, "run", {"runtime.device": "auto", "runtime.precision": "auto", **changes})
+    assert report.val_images == 15 and "sampled batches agree" in cli("verify", "run", "--teacher")
+
+
+@pytest.mark.cuda
+def test_two_gpus_with_synced_batchnorm(config):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    command = [
+        "-m",
+        "redistill",
+        "run",
+        "--config",
+        config,
+        "--set",
+        "runtime.device=cuda",
+        "train.sync_batchnorm=true",
+    ]
+    assert "on cuda x 2" in wait(torchrun(2, *command))

@@ -1,0 +1,238 @@
+import io
+import os
+import shutil
+import struct
+import tarfile
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import CLASSES, SHARED, contents, make_images, needs_shared, results, sets
+from torchvision.datasets import ImageFolder
+
+import redistill
+from redistill import RedistillError
+from redistill.data import folder
+from redistill.data.folder import FolderSource
+from redistill.data.real import RealData
+from redistill.models.card import Classes
+from redistill.recipe.schema import Data
+
+GRADIENT = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
+
+
+def litter(root):
+    first = min(path for path in root.iterdir() if path.is_dir())
+    image = min(first.iterdir())
+    for place in (root, first):
+        for junk in (".ipynb_checkpoints", "__MACOSX"):
+            (place / junk).mkdir()
+            shutil.copy(image, place / junk)
+        for junk in ("._a.jpg", ".DS_Store", "Thumbs.db", "notes.txt", "jpg"):
+            (place / junk).write_text("junk")
+    (root / "0 empty").mkdir()
+    (root / "docs").mkdir()
+    (root / "docs/readme.md").write_text("junk")
+    return root
+
+
+def read_one(tmp_path, image, name, channels=3, **options):
+    (tmp_path / "one/class").mkdir(parents=True, exist_ok=True)
+    image.save(tmp_path / "one/class" / name, **options)
+    source = FolderSource(tmp_path / "one")
+    (pixels,) = source.read(np.arange(1), channels)
+    assert source.shapes(np.arange(1)).tolist() == [list(pixels.shape[:2])]
+    return pixels
+
+
+def test_junk_changes_nothing(config, data, finished, tmp_path):
+    changes = {f"data.{split}": litter(shutil.copytree(data / split, tmp_path / split)) for split in ("train", "val")}
+    redistill.run(config, "run", changes)
+    assert results(tmp_path / "run") == results(finished)
+
+
+@needs_shared
+def test_littered_cifar_gives_the_same_list_and_run(config, tmp_path):
+    with tarfile.open(SHARED / "cifar10-jpeg.tar.xz") as archive:
+        archive.extractall(tmp_path, (member for member in archive if "/000" in member.name), filter="data")
+    changes = {"data.train": "train", "data.val": "test", "squeeze.epochs": 1, "recover.ipc": 1}
+    clean = list(FolderSource(tmp_path / "train").names)
+    redistill.run(config, "clean", changes)
+    litter(tmp_path / "test")
+    assert list(FolderSource(litter(tmp_path / "train")).names) == clean and len(clean) == 100
+    redistill.run(config, "littered", changes)
+    assert results(tmp_path / "clean") == results(tmp_path / "littered")
+
+
+def test_the_order_is_torchvisions_through_subfolders_and_links(tmp_path):
+    make_images(tmp_path / "set", 2, classes=["b", "a-1", "a/images", "a", "a/images-2/deep", "10", "2"])
+    (tmp_path / "set/linked").symlink_to(make_images(tmp_path / "elsewhere", 2, classes=["x"]) / "x")
+    theirs = ImageFolder(tmp_path / "set")
+    (tmp_path / "set/b/loop").symlink_to(tmp_path / "set")
+    ours = FolderSource(tmp_path / "set")
+    assert [(ours.path(n), target) for n, target in enumerate(ours.targets.tolist())] == theirs.samples
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.JPEG", {"format": "png"}),
+        ("a.Jpg", {"format": "png"}),
+        ("a.webp", {"lossless": True}),
+        ("a.bmp", {}),
+        ("a.TIFF", {}),
+    ],
+)
+def test_files_are_read_by_content(tmp_path, name, options):
+    np.testing.assert_array_equal(read_one(tmp_path, Image.fromarray(GRADIENT), name, **options), GRADIENT)
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "shown"),
+    [
+        (Image.new("L", (1, 1), 7), "a.png", (7, 7, 7)),
+        (Image.new("1", (2, 2), 1), "a.png", (255, 255, 255)),
+        (Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "a.jpg", (255, 0, 0)),
+        (Image.new("RGB", (2, 2), (0, 51, 102)).convert("P"), "a.png", (0, 51, 102)),
+        (Image.new("RGBA", (2, 2), (0, 0, 255, 0)), "a.png", (255, 255, 255)),
+        (Image.new("LA", (2, 2), (0, 128)), "a.png", (127, 127, 127)),
+        (Image.new("I;16", (2, 2), 100 * 257), "a.png", (100, 100, 100)),
+        (Image.new("I;16B", (2, 2), 100 * 257), "a.tif", (100, 100, 100)),
+    ],
+)
+def test_every_mode_gives_what_a_viewer_shows(tmp_path, image, name, shown):
+    np.testing.assert_allclose(read_one(tmp_path, image, name)[0, 0], shown, atol=1)
+    np.testing.assert_allclose(read_one(tmp_path, image, name, 1)[0, 0], np.dot(shown, [0.299, 0.587, 0.114]), atol=1)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp", "a.jpg"])
+def test_exif_rotation_is_applied(tmp_path, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    pixels = read_one(tmp_path, Image.fromarray(GRADIENT), name, exif=exif, lossless=True, subsampling=0)
+    np.testing.assert_allclose(pixels, np.rot90(GRADIENT, -1), atol=10 * name.endswith("jpg"))
+
+
+def spoil(root):
+    (root / "ant/empty.png").write_bytes(b"")
+    (root / "bee/cut.png").write_bytes((root / "bee/000.png").read_bytes()[:300])
+    return root
+
+
+def test_unreadable_files_are_listed_or_skipped(cli, refused, config, data, finished, tmp_path):
+    spoiled = spoil(shutil.copytree(data / "train", tmp_path / "train"))
+    where = ["--config", config, "--run-dir", "run", "--set", f"data.train={spoiled}"]
+    message = refused("run", *where)
+    assert all(word in message for word in ("empty.png", "cut.png", "data.skip_unreadable"))
+    assert "skipped 2 unreadable" in cli("run", *where, f"recover.dir={spoiled}", "data.skip_unreadable=true")
+    assert contents(tmp_path / "run/teacher", "model*") == contents(finished / "teacher", "model*")
+    assert sum(len(batch) for batch in redistill.replay(spoiled, "run/labels")) == 42
+    cli("verify", "run")
+
+
+def test_a_folder_too_large_to_scan_stops_at_the_file_and_keeps_finished_work(refused, run_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_SCAN_FILES", 1)
+    photos = spoil(make_images(tmp_path / "photos", 20))
+    (photos / "ant/empty.png").unlink()
+    changes = {"recover.dir": photos, "relabel.dir": "labels", "relabel.shard_views": 4, "seed": 1, "data.cache_mb": 0}
+    assert "cut.png" in refused("relabel", "--run-dir", run_dir, *sets(changes), "runtime.workers=1")
+    assert contents(tmp_path / "labels", "batches*") and not (tmp_path / "labels/manifest.json").exists()
+
+
+def test_a_huge_image_is_refused_from_its_header(tmp_path):
+    file = io.BytesIO()
+    Image.new("L", (1, 1)).save(file, "png")
+    header = b"IHDR" + struct.pack(">II", 16_000, 16_000) + file.getvalue()[24:29]
+    (tmp_path / "set/a").mkdir(parents=True)
+    (tmp_path / "set/a/huge.png").write_bytes(
+        file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
+    )
+    with pytest.raises(RedistillError, match=r"huge\.png has over 250 megapixels"):
+        FolderSource(tmp_path / "set").readable(skip=False)
+
+
+def test_odd_names_stay_text_everywhere(cli, tmp_path, config):
+    names = sorted(["café au lait", "猫", "$HOME $x^$", 'it\'s "so"', "[a]*", "100%s"])
+    photos = make_images(tmp_path / "my [photos] $1", 3, classes=names)
+    make_images(tmp_path / "val", 1, classes=[unicodedata.normalize("NFD", name) for name in names])
+    printed = cli(
+        "run", "--config", config, "--run-dir", "a [run] $x", *sets({"data.train": photos, "data.val": "val"})
+    )
+    assert "--logdir 'a [run] $x/tensorboard'" in printed
+    report = redistill.run(None, "a [run] $x")
+    assert report.classes == names and report.val_images == 6
+    assert "$HOME $x^$" in cli("inspect", "a [run] $x/labels", "--picture", "picture.png")
+
+
+def test_validation_is_matched_by_name(cli, refused, data, run_dir, tmp_path):
+    val = shutil.copytree(data / "val", tmp_path / "val")
+    shutil.rmtree(val / "ant")
+    changes = {"data.val": val, "recover.method": "random", "relabel.epochs": 25, "train.lr": 0.005}
+    assert "validation has no images of ant" in cli("run", "--run-dir", run_dir, "--overwrite", *sets(changes))
+    assert redistill.run(None, run_dir).top1 >= 90
+    make_images(val, 1, classes=["dog"])
+    assert "dog" in refused("train", "--run-dir", run_dir)
+
+
+def test_folder_names_find_the_teachers_classes():
+    nameless = Classes.numbered(1000)
+    assert nameless.indices(["0", "10", "2", "00007", "new999"], "") == [0, 10, 2, 7, 999]
+    assert nameless.indices(["n01440764", "n03888257"], "") == [0, 701]
+    assert Classes.imagenet().indices(["new217"], "") == [217]
+    assert Classes(names=("0", "10", "2")).indices(["002", "10"], "") == [2, 1]
+    assert Classes.numbered(2).indices(["cat", "dog"], "") == [0, 1]
+    for folders in (["1000"], ["cat", "dog"]):
+        with pytest.raises(RedistillError, match=folders[0]):
+            nameless.indices(folders, "photos")
+
+
+@pytest.mark.parametrize("layout", ["tiny-imagenet", "kaggle"])
+def test_a_flat_validation_folder_is_read_from_its_table(tmp_path, layout):
+    root = tmp_path / ("val" if layout == "tiny-imagenet" else "ILSVRC/Data/CLS-LOC/val")
+    make_images(root, 3, classes=["images" if layout == "tiny-imagenet" else "."])
+    if layout == "kaggle":
+        with pytest.raises(RedistillError, match=r"cat/1\.jpg"):
+            FolderSource(root)
+        (tmp_path / "LOC_val_solution.csv").write_text(
+            "ImageId,PredictionString\r\n000,n2 1 2 3 4\r\n001,n1 0\r\n002,n2 0\r\n"
+        )
+    else:
+        (root / "val_annotations.txt").write_text("000.png\tn2\t0\n001.png\tn1\t0\n002.png\tn2\t0\n")
+    source = FolderSource(root)
+    found = {
+        os.path.basename(name): source.classes[target]
+        for name, target in zip(source.names, source.targets, strict=True)
+    }
+    assert found == {"000.png": "n2", "001.png": "n1", "002.png": "n2"}
+
+
+def test_a_folder_of_splits_is_not_taken_for_two_classes(data):
+    with pytest.raises(RedistillError, match="holds splits"):
+        FolderSource(data)
+
+
+def test_the_holdout_is_seeded_and_stratified(tmp_path):
+    for name, count in zip(CLASSES, (40, 10, 1), strict=True):
+        make_images(tmp_path / "set", count, classes=[name])
+    one, same, other = (RealData(Data(train=tmp_path / "set"), seed) for seed in (0, 0, 1))
+    assert one.val.targets.tolist() == [0, 0, 0, 0, 1]
+    assert sorted(one.val.positions.tolist() + one.train.positions.tolist()) == list(range(51))
+    assert one.val.positions.tolist() == same.val.positions.tolist() != other.val.positions.tolist()
+
+
+def test_one_folder_of_two_unequal_classes_is_enough(cli, tmp_path):
+    make_images(tmp_path / "photos", 20, classes=["a"], size=lambda number: (100 + number, 90))
+    make_images(tmp_path / "photos", 10, classes=["b"], size=(80, 200))
+    short = {"squeeze.epochs": 1, "recover.iterations": 2, "relabel.epochs": 1, "runtime.device": "cpu"}
+    printed = cli("run", "--config", "custom", *sets({"data.train": "photos", **short}))
+    report = redistill.run(None, "runs/custom")
+    assert "holding out 3 of the 30" in printed and "at 64 px, with mean" in printed
+    assert report.mean == pytest.approx([179.5 / 255, 59.5 / 255, 59.5 / 255], abs=0.01)
+    assert (report.val_images, report.top5) == (3, 100)
+
+
+def test_validation_is_never_held_out_of_the_folder_that_the_student_trains_on(cli, config, data):
+    printed = cli("run", "--config", config, *sets({"data.val": None, "recover.dir": data / "train"}))
+    assert "student gets no score" in printed and "student accuracy" not in printed

@@ -1,0 +1,70 @@
+import socket
+
+import pytest
+import torch
+from support import contents, sets, start, student, torchrun, wait
+
+import redistill
+
+CHANGES = {"train.model": "no-batchnorm", "train.accumulation": 2, "recover.method": "fadrm", "relabel.batch_size": 7}
+
+
+@pytest.fixture(scope="module")
+def changes(finished):
+    """Batches of seven rows and of two: uneven splits, and a rank with no rows."""
+    return {**CHANGES, "squeeze.dir": finished / "teacher"}
+
+
+@pytest.fixture(scope="module")
+def alone(config, changes, tmp_path_factory):
+    import faults  # noqa: F401 (registers the student)
+
+    folder = tmp_path_factory.mktemp("alone")
+    redistill.run(config, folder, changes)
+    return folder
+
+
+@pytest.fixture
+def command(config, changes):
+    return ["-m", "redistill", "run", "--config", config, "--run-dir", "run", "--plugin", "faults", *sets(changes)]
+
+
+def assert_same_run(folder, alone):
+    for stage in ("images", "labels"):
+        assert contents(folder / stage) == contents(alone / stage)
+    torch.testing.assert_close(student(folder), student(alone), rtol=1e-4, atol=1e-5)
+    assert (folder / "student/report.json").read_text() == (alone / "student/report.json").read_text()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_result_does_not_depend_on_the_number_of_ranks(command, alone, tmp_path, ranks):
+    printed = wait(torchrun(ranks, *command))
+    assert printed.count("student accuracy") == 1
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_a_failed_rank_stops_all_and_other_numbers_of_ranks_resume(command, alone, tmp_path):
+    printed = wait(torchrun(2, *command, FAULT="recover:3:error:1"), 1)
+    assert printed.count("error: ") == 1 and "error: the real cause" in printed
+    printed = wait(torchrun(3, *command, FAULT="train:3:SIGUSR1:2"), 1)
+    assert printed.count("stopped by SIGUSR1") == 1 and contents(tmp_path / "run/student", ".checkpoint*")
+    printed = wait(torchrun(2, *command, "runtime.checkpoint_seconds=0", FAULT="train:6:SIGKILL:1"), 1)
+    assert "[rank0]: Traceback" not in printed
+    assert "will go on" in wait(start(*command))
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_a_refused_recipe_is_shown_once(command):
+    assert wait(torchrun(2, *command, "recover.ipc=0"), 1).count("error: --set: recover.ipc") == 1
+
+
+def test_two_machines_finish_a_whole_run(config, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    where = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    command = ["-m", "redistill", "run", "--config", config, "--run-dir", "run"]
+    command += ["--set", "train.labels=online", "relabel.teacher_mode=train"]
+    agents = [start("-m", "torch.distributed.run", *where, "--node-rank", rank, *command) for rank in (0, 1)]
+    first, second = (wait(agent) for agent in agents)
+    assert "on 15 validation images" in first and "fewer than 8" in first and "student" not in second

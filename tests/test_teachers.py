@@ -1,0 +1,184 @@
+import argparse
+import copy
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from support import SHARED, cpu_runtime, make_images, needs_shared, sets, student, with_random_statistics
+from torch import nn
+
+import redistill
+from redistill import RedistillError
+from redistill.models.card import Preprocessing
+from redistill.models.folding import fold_norms
+from redistill.models.registry import build_model
+from redistill.models.teacher import Labeller
+from redistill.models.weights import fetch_state, published, read_state
+
+HUB_TEACHER = {"teacher.model": "timm/resnet18.a1_in1k", "teacher.weights": "pretrained"}
+WRAPPERS = {
+    "plain.pth": lambda state: state,
+    "parallel.pt": lambda state: {"net": {f"module._orig_mod.{key}": value for key, value in state.items()}},
+    "best.pth.tar": lambda state: {"state_dict": state, "acc": np.float64(0.5), "args": argparse.Namespace(lr=1)},
+    "nested.pth": lambda state: {"model": state, "epoch": np.int64(3), "history": np.zeros(3, np.float32)},
+}
+
+
+@pytest.fixture(scope="module")
+def hub():
+    try:
+        fetch_state(HUB_TEACHER["teacher.model"], "pretrained", 224)
+    except RedistillError as error:
+        pytest.skip(f"needs timm's weights: {error}")
+    return HUB_TEACHER
+
+
+def saved(model, path="weights.pth"):
+    torch.save(model.state_dict(), path)
+    return path
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_checkpoints_load_however_they_are_wrapped(finished, tmp_path, name):
+    state = student(finished, "teacher")
+    torch.save(WRAPPERS[name](state), name, _use_new_zipfile_serialization=name != "nested.pth")
+    torch.testing.assert_close(read_state(tmp_path / name), state)
+
+
+@pytest.mark.parametrize("form", ["ours", "plain"])
+def test_a_weights_file_gives_the_same_images_as_the_teacher_that_it_holds(cli, config, finished, tmp_path, form):
+    weights = finished / "teacher/model.safetensors"
+    if form == "plain":
+        safetensors.torch.save_file(student(finished, "teacher"), weights := tmp_path / "plain.safetensors")
+    assert "teacher check: 100.0 %" in cli(
+        "run", "--config", config, "--run-dir", "run", "--set", f"teacher.weights={weights}"
+    )
+    torch.testing.assert_close(student(tmp_path / "run"), student(finished), rtol=0, atol=0)
+
+
+class Mkdir:
+    def __reduce__(self):
+        return os.mkdir, ("executed",)
+
+
+@pytest.mark.parametrize("content", [nn.Linear(1, 1), {"state_dict": Mkdir()}])
+def test_a_pickled_object_is_refused_and_never_executed(refused, config, tmp_path, content):
+    torch.save(content, "whole.pt")
+    assert "state_dict()" in refused("run", "--config", config, "--set", "teacher.weights=whole.pt")
+    assert not (tmp_path / "executed").exists()
+
+
+def test_weights_that_do_not_fit_name_the_tensor_and_the_likely_model(refused, config):
+    weights = saved(build_model("resnet18_small", 3, 3, 16))
+    message = refused("run", "--config", config, *sets({"teacher.model": "resnet18", "teacher.weights": weights}))
+    assert "conv1.weight is [64, 3, 3, 3] there, but [64, 3, 7, 7]" in message and "like resnet18_small" in message
+    weights = saved(build_model("convnet", 5, 3, 16))
+    assert "The teacher's 5" in refused("run", "--config", config, "--set", f"teacher.weights={weights}")
+
+
+def test_a_teacher_near_chance_is_warned_of(cli, config, finished):
+    state = student(finished, "teacher")
+    head = [key for key in state if state[key].shape[:1] == (3,)]
+    torch.save({**state, **{key: state[key].roll(1, 0) for key in head}}, "rolled.pth")
+    assert "class order" in cli("recover", "--config", config, "--set", "teacher.weights=rolled.pth")
+
+
+def test_no_network_says_how_to_pass_a_file(refused, config, monkeypatch):
+    def offline(*arguments, **options):
+        raise OSError("Network is unreachable")
+
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", offline)
+    message = refused("recover", "--config", "imagenet1k-sre2l")
+    assert "cannot download" in message and "give its path" in message
+
+
+def test_a_teachers_own_normalisation_is_used():
+    assert published("timm/vit_base_patch16_224").mean == (0.5, 0.5, 0.5)
+    assert published("resnet18", "IMAGENET1K_V1").mean == (0.485, 0.456, 0.406)
+
+
+def test_a_teacher_without_batchnorm_selects_and_relabels_but_does_not_optimise(refused, config):
+    changes = {"teacher.model": "timm/test_vit", "teacher.weights": saved(build_model("timm/test_vit", 3, 3, 16))}
+    changes["data.image_size"] = 16
+    assert "rded and random" in refused("run", "--config", config, *sets(changes))
+    assert redistill.run(config, "run", {**changes, "recover.method": "rded"}).val_images == 15
+
+
+class SharedOutput(nn.Module):
+    """Its convolution feeds a shortcut too, so it must not be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return (self.norm(x) + x).mean((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "left"),
+    [(torchvision.models.resnet18, 0), (lambda: timm.create_model("test_efficientnet"), 0), (SharedOutput, 1)],
+)
+def test_folding_removes_batchnorm_and_keeps_the_logits(make, left):
+    model, x = with_random_statistics(make()), torch.randn(3, 3, 32, 32)
+    folded = copy.deepcopy(model)
+    fold_norms(folded, x)
+    assert sum(isinstance(module, nn.BatchNorm2d) for module in folded.modules()) == left
+    labeller = Labeller(
+        [copy.deepcopy(model)], Preprocessing(image_size=32, mean=(0,) * 3, std=(1,) * 3), cpu_runtime(), [2, 0]
+    )
+    torch.testing.assert_close(labeller(x), model(x)[:, [2, 0]], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("mobilenet_v3_small", lambda: torchvision.models.mobilenet_v3_small(num_classes=10)),
+        ("timm/test_vit", lambda: timm.create_model("test_vit", num_classes=10, img_size=32)),
+    ],
+)
+def test_any_student_of_a_grey_teacher_loads_into_the_plain_model(tmp_path, name, plain):
+    short = {
+        "squeeze.epochs": 1,
+        "recover.iterations": 1,
+        "recover.ipc": 1,
+        "relabel.epochs": 1,
+        "runtime.device": "cpu",
+    }
+    report = redistill.run("quickstart", "run", {**short, "train.model": name, "data.image_size": 32})
+    assert not plain().load_state_dict(student(tmp_path / "run")).missing_keys
+    assert (len(report.mean), report.image_size, report.val_images, report.classes[1]) == (3, 32, 2000, "trouser")
+
+
+def test_a_size_that_a_model_cannot_take_is_refused(refused, config):
+    assert "alexnet cannot take 3-channel images of 16 px" in refused(
+        "run", "--config", config, "--set", "train.model=alexnet"
+    )
+
+
+def test_squeeze_fine_tunes_given_weights_under_a_new_head(cli, config, tmp_path):
+    before = build_model("convnet", 7, 3, 16)
+    cli("squeeze", "--config", config, "--run-dir", "run", *sets({"squeeze.init": saved(before), "squeeze.lr": 1e-9}))
+    torch.testing.assert_close(student(tmp_path / "run", "teacher")["0.weight"], before[0].weight)
+
+
+def test_the_stages_run_at_224_px_with_a_hub_teacher(hub, tmp_path):
+    make_images(tmp_path / "val", 1, classes=["n01440764", "n02102040", "n01532829"], size=(256, 300))
+    changes = {"recover.classes": [0, 217, 482], "recover.ipc": 1, "recover.iterations": 2, "relabel.epochs": 2}
+    report = redistill.run("imagenet1k-sre2l", "run", {**hub, **changes, "data.val": "val"})
+    assert (report.classes, report.image_size, report.val_images) == (["n01440764", "n02102040", "n02979186"], 224, 2)
+
+
+@needs_shared
+def test_real_photos_are_relabelled_by_a_hub_teacher(cli, hub):
+    photos = SHARED / "imagenet-photos"
+    changes = {"recover.dir": photos, "data.val": photos, "relabel.epochs": 1, "train.model": "convnet"}
+    printed = cli("run", "--config", "custom", "--run-dir", "run", *sets({**hub, **changes}))
+    assert float(printed.split("teacher check: ")[1].split()[0]) >= 70
+    assert json.loads(cli("inspect", "run", "--json"))["student"]["classes"] == sorted(os.listdir(photos))
