@@ -54,7 +54,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     arguments = parser.parse_args()
-    base = load_recipe("cifar10", arguments.out, {"data.train": arguments.data / "train", "data.val": arguments.data / "test"})
+    base = load_recipe(
+        "cifar10", arguments.out, {"data.train": arguments.data / "train", "data.val": arguments.data / "test"}
+    )
     base = changed(base, {"train.val_every": 10**6})  # The last epoch only.
     execute(base, ["squeeze"])
     teacher = read_manifest(base.folder("squeeze") / MANIFEST).details["top1"]
@@ -76,7 +78,9 @@ def main() -> None:
         comparable = "random" in rows and "," not in name
         gain = f"{mean - statistics.mean(rows['random']['top1']):+.1f}" if comparable else ""
         print(f"| {name} | {mean:.1f} ± {spread:.1f} | {gain} | {row['views']:,} | {row['recover_s']:.0f} s |")
-    (arguments.out / "accuracy.json").write_text(json.dumps({"hardware": machine, "teacher": teacher, "rows": rows}, indent=1))
+    (arguments.out / "accuracy.json").write_text(
+        json.dumps({"hardware": machine, "teacher": teacher, "rows": rows}, indent=1)
+    )
     if strips:
         pictures.save(pictures.grid(strips), arguments.out / "methods.png")
 

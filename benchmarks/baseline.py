@@ -25,7 +25,9 @@ def recover(model: nn.Module, rows: int, side: int, device: torch.device) -> Ste
     def hook(norm: nn.BatchNorm2d, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
         x = inputs[0]
         variance = x.permute(1, 0, 2, 3).contiguous().view(x.shape[1], -1).var(1, unbiased=False)
-        distances.append(torch.norm(norm.running_var - variance, 2) + torch.norm(norm.running_mean - x.mean([0, 2, 3]), 2))
+        distances.append(
+            torch.norm(norm.running_var - variance, 2) + torch.norm(norm.running_mean - x.mean([0, 2, 3]), 2)
+        )
 
     model.to(device).eval().requires_grad_(False)
     for module in model.modules():
@@ -57,14 +59,19 @@ class Batches:
         self.stored = len(list(labels.iterdir())) if labels else 0
 
     def __getitem__(self, number: int) -> tuple:
-        config = torch.load(self.labels / f"batch_{number % self.stored}.tar", weights_only=True) if self.labels else None
+        config = (
+            torch.load(self.labels / f"batch_{number % self.stored}.tar", weights_only=True) if self.labels else None
+        )
         samples, crops, flips = [], [], []
         for row in range(self.rows):
             image, _ = self.images[(number * self.rows + row) % len(self.images)]
             if config:
                 box, flip = [round(share.item() * image.height) for share in config[0][row]], config[1][row]
             else:
-                box, flip = transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)), random.random() < 0.5
+                box, flip = (
+                    transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)),
+                    random.random() < 0.5,
+                )
                 crops.append([edge / image.height for edge in box])
                 flips.append(flip)
             view = TF.resized_crop(image, *box, [self.side, self.side])

@@ -9,7 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -42,7 +42,9 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.stages.inputs import Inputs
 from redistill.stages.relabel import Relabel, label
-from redistill.store.labels import LabelStore, LabelWriter
+from redistill.store.codecs.choosing import Fitted
+from redistill.store.label_writing import LabelWriter
+from redistill.store.labels import LabelStore
 from redistill.training.learner import Learner, forward
 from redistill.training.losses import student_loss
 
@@ -81,7 +83,9 @@ class Bench:
         _write_images(folder / "images", 2 * self.rows, case.side)
         changes = {"teacher.model": case.model, "teacher.weights": folder / "teacher.pth", "data.image_size": case.side}
         changes |= {"data.mean": baseline.MEAN, "data.std": baseline.STD, "run_dir": folder, "recover.jitter": "auto"}
-        self.recipe = changed(recipe, {**changes, "relabel.batch_size": self.rows, "relabel.all_logits": True, "relabel.epochs": 2})
+        self.recipe = changed(
+            recipe, {**changes, "relabel.batch_size": self.rows, "relabel.all_logits": True, "relabel.epochs": 2}
+        )
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             execute(changed(self.recipe, {"runtime.compile": False}), ["relabel"])
         self.inputs = Inputs(self.recipe)
@@ -100,13 +104,17 @@ class Bench:
         return baseline.Batches(self.folder / "images", self.rows, self.case.side, labels).endless(workers)
 
     def ready(self, rows: int) -> torch.Tensor:
-        return torch.randn(rows, 3, self.case.side, self.case.side, device=self.device).contiguous(memory_format=torch.channels_last)
+        return torch.randn(rows, 3, self.case.side, self.case.side, device=self.device).contiguous(
+            memory_format=torch.channels_last
+        )
 
-    def bare(self, rows: int, folded: bool) -> Compiled:
+    def floors(self, rows: int, folded: bool, run: Callable[[Compiled, torch.nn.Module], object]) -> list[Step]:
+        """The network alone: eager, and compiled too if ours is. The faster of them is the floor."""
         model = self.network()
         if folded:
             fold_norms(frozen(model), example_for(self.preprocessing))
-        return Compiled(partial(forward, place(model, self.device), channels=3, runtime=self.runtime), rows, self.runtime.compile)
+        call = partial(forward, place(model, self.device), channels=3, runtime=self.runtime)
+        return [self.repeat(partial(run, Compiled(call, rows, on), model)) for on in {False, self.runtime.compile}]
 
     def replayed(self) -> Iterator:
         store = LabelStore(self.folder / "labels")
@@ -117,41 +125,52 @@ class Bench:
         rows, steps = self.recover_rows, count()
         method = Method(self.recipe.recover, self.inputs.teachers.load, None, self.preprocessing, 0, rows, self.runtime)
         synthesis = method.synthesis(Group(tuple(number % 10 for number in range(rows)), range(1)))
-        network, x = self.bare(rows, folded=True), self.ready(rows).requires_grad_()
-        ways = [
-            baseline.recover(self.network(), rows, self.case.side, self.device),
-            lambda: synthesis.step(next(steps) % 4000),
-            lambda: torch.autograd.grad(network(x).sum(), x),
+        x = self.ready(rows).requires_grad_()
+        return [
+            self.repeat(baseline.recover(self.network(), rows, self.case.side, self.device)),
+            self.repeat(lambda: synthesis.step(next(steps) % 4000)),
+            *self.floors(rows, True, lambda network, _: torch.autograd.grad(network(x).sum(), x)),
         ]
-        return [self.repeat(way) for way in ways]
 
     def relabel(self) -> list[Step]:
         stage, runtime = Relabel(Inputs(changed(self.recipe, {"relabel.dir": self.folder / "timed"}))), self.runtime
         stage.prepare()
-        teacher, views = stage.inputs.labeller(stage.layout, runtime), stage.inputs.planned_views(stage.layout, self.device)
+        teacher, views = (
+            stage.inputs.labeller(stage.layout, runtime),
+            stage.inputs.planned_views(stage.layout, self.device),
+        )
         batches = stream(views, (BatchKey(*divmod(number, 2)) for number in count()), runtime)
-        codec, monitor = LabelStore(self.folder / "labels").codec, Monitor(self.folder, "relabel", "", writes=False)
+        codec, monitor = (
+            Fitted(LabelStore(self.folder / "labels").codec),
+            Monitor(self.folder, "relabel", "", writes=False),
+        )
 
         def ours() -> None:  # A whole shard, waiting for it to reach the disk.
-            with redirect_stdout(StringIO()), closing(monitor.start(10**9)), LabelWriter(stage.output, stage.layout) as writer:
-                writer.write(range(self.steps), label(islice(batches, self.steps), teacher, runtime, monitor), codec)
+            with (
+                redirect_stdout(StringIO()),
+                closing(monitor.start(10**9)),
+                LabelWriter(stage.output, stage.layout, codec) as writer,
+            ):
+                writer.write(range(self.steps), label(islice(batches, self.steps), teacher, runtime, monitor))
 
-        chunk = min(self.rows, teacher.chunk)
-        network, x = self.bare(chunk, folded=True), self.ready(self.rows)
-        theirs = baseline.relabel(self.network(), self.upstream_batches(None, self.workers), self.folder / "theirs", self.device)
-        return [self.repeat(theirs), ours, self.repeat(torch.no_grad()(lambda: [network(part) for part in x.split(chunk)]))]
+        parts = self.ready(self.rows).split(teacher.chunk)
+        theirs = baseline.relabel(
+            self.network(), self.upstream_batches(None, self.workers), self.folder / "theirs", self.device
+        )
+        floors = self.floors(len(parts[0]), True, torch.no_grad()(lambda network, _: [network(x) for x in parts]))
+        return [self.repeat(theirs), ours, *floors]
 
     def train(self) -> list[Step]:
-        settings, batches = self.recipe.train, self.replayed()
+        settings, batches, x = self.recipe.train, self.replayed(), self.ready(self.rows)
         learner = Learner(self.network(), 3, settings, student_loss(settings), self.rows, self.runtime)
-        model, x = place(self.network(), self.device), self.ready(self.rows)
-        network = Compiled(partial(forward, model, channels=3, runtime=self.runtime), self.rows, self.runtime.compile)
-        ways = [
-            baseline.train(self.network(), self.upstream_batches(self.folder / "upstream", self.workers), self.device),
-            lambda: learner.step(next(batches), 0, 0.001),
-            lambda: torch.autograd.grad(network(x).sum(), list(model.parameters())),
+        theirs = self.upstream_batches(self.folder / "upstream", self.workers)
+        return [
+            self.repeat(baseline.train(self.network(), theirs, self.device)),
+            self.repeat(lambda: learner.step(next(batches), 0, 0.001)),
+            *self.floors(
+                self.rows, False, lambda network, model: torch.autograd.grad(network(x).sum(), [*model.parameters()])
+            ),
         ]
-        return [self.repeat(way) for way in ways]
 
     def replay(self) -> list[Step]:
         theirs = baseline.replay(self.upstream_batches(self.folder / "upstream", 0), self.device)
@@ -191,7 +210,7 @@ def _run(way: Step, device: torch.device) -> tuple[float, int]:
 
 
 def measure(bench: Bench, stage: str, rounds: int) -> dict:
-    ways = dict(zip(("baseline", "ours", "floor"), getattr(bench, stage)(), strict=False))
+    ways = dict(zip(("baseline", "ours", "floor", "other floor"), getattr(bench, stage)(), strict=False))
     times, peaks, first = {name: [] for name in ways}, {name: [] for name in ways}, {}
     threads, runs = torch.get_num_threads(), 10 if stage == "replay" else 1
     torch.set_num_threads(1 if stage == "replay" else threads)
@@ -206,12 +225,20 @@ def measure(bench: Bench, stage: str, rounds: int) -> dict:
                 peaks[name].append(_run(way, bench.device)[1])  # This run is also the warm-up.
                 times[name] += [_run(way, bench.device)[0] / bench.steps for _ in range(runs)]
     torch.set_num_threads(threads)
+    if "other floor" in times:
+        times["floor"] = min(times["floor"], times.pop("other floor"), key=statistics.median)
     row = {"stage": stage, "model": bench.case.model, "precision": bench.runtime.precision, "floor_s": None}
     row |= {"batch": bench.recover_rows if stage == "recover" else bench.rows, "compiled": bench.runtime.compile}
     for name, seconds in times.items():
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-        row |= {f"{name}_s": median, f"{name}_spread": (high - low) / median, f"{name}_peak_mb": max(peaks[name][1:]) / 1e6}
-    return row | {"compile_s": max(0, first["ours"] - row["ours_s"] * bench.steps) * (bench.runtime.compile and stage != "replay")}
+        row |= {
+            f"{name}_s": median,
+            f"{name}_spread": (high - low) / median,
+            f"{name}_peak_mb": max(peaks[name][1:]) / 1e6,
+        }
+    return row | {
+        "compile_s": max(0, first["ours"] - row["ours_s"] * bench.steps) * (bench.runtime.compile and stage != "replay")
+    }
 
 
 def as_line(row: dict) -> str:
@@ -219,8 +246,14 @@ def as_line(row: dict) -> str:
         return f"{1000 * row[f'{name}_s']:.4g} ± {row[f'{name}_spread']:.0%}" if row[f"{name}_s"] else ""
 
     cells = [row["stage"], row["model"], row["precision"], row["batch"], *map(timing, ("baseline", "ours", "floor"))]
-    cells += [f"{row['baseline_s'] / row['ours_s']:.2f}×", f"{row['ours_s'] / row['floor_s']:.2f}×" if row["floor_s"] else ""]
-    cells += [f"{row['ours_peak_mb']:.0f} / {row['baseline_peak_mb']:.0f}", f"{row['compile_s']:.0f} s" if row["compile_s"] else ""]
+    cells += [
+        f"{row['baseline_s'] / row['ours_s']:.2f}×",
+        f"{row['ours_s'] / row['floor_s']:.2f}×" if row["floor_s"] else "",
+    ]
+    cells += [
+        f"{row['ours_peak_mb']:.0f} / {row['baseline_peak_mb']:.0f}",
+        f"{row['compile_s']:.0f} s" if row["compile_s"] else "",
+    ]
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -229,7 +262,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
-    parser.add_argument("--models", nargs="+", choices=[case.model for case in CASES], default=[case.model for case in CASES])
+    parser.add_argument(
+        "--models", nargs="+", choices=[case.model for case in CASES], default=[case.model for case in CASES]
+    )
     parser.add_argument("--compile", choices=["auto", "true", "false"], default="auto")
     arguments = parser.parse_args()
     recipe = load_recipe("imagenet1k-sre2l", None, {"runtime.compile": arguments.compile})

@@ -14,6 +14,7 @@ relabel:
   epochs: 300
   batch_size: 20
   crop_scale: [0.5, 1.0]
+  temperature: 4
 train:
   model: convnet
   lr: 0.005

@@ -22,7 +22,6 @@ relabel:
   batch_size: 1024
   crop_scale: [0.08, 1.0]
   mix: cutmix
-  codec: fp16
 train:
   model: resnet18
   lr: 0.001

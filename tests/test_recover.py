@@ -22,6 +22,7 @@ from redistill.methods.synthesis import Synthesis
 from redistill.models.card import Preprocessing
 from redistill.models.registry import build_model
 from redistill.models.statistics import Observed
+from redistill.models.stem import speed_up_stem
 from redistill.models.teacher import Labeller
 from redistill.recipe.schema import METHODS, Recover
 
@@ -59,6 +60,7 @@ def plain_loss(model, x, targets, settings):
 
 def objective_of(model, settings, runtime, rows=6):
     observed = Observed(copy.deepcopy(model), torch.zeros(2, 3, 16, 16))
+    speed_up_stem(observed.model)
     return Objective(observed, settings, rows, runtime), observed.running()
 
 
@@ -80,9 +82,18 @@ def test_the_compiled_loss_matches_too(capsys):
     runtime = cpu_runtime(compile=True).for_job(0, 0, {})
     if not runtime.compile:
         pytest.skip("needs a C++ compiler")
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Flatten(), nn.Linear(1568, 3))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(True), nn.Flatten(), nn.Linear(512, 3))
     assert_matches_formula(with_random_statistics(model), runtime)
     assert "uncompiled" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("kernel", "side"), [(1, 6), (3, 7), (3, 8), (5, 9), (7, 15), (7, 16)])
+def test_the_faster_stem_has_the_convolutions_gradient(kernel, side):
+    plain = nn.Sequential(nn.Conv2d(3, 4, kernel, 2, kernel // 2)).requires_grad_(False)
+    fast, x = copy.deepcopy(plain), torch.randn(2, 3, side, side + 1, requires_grad=True)
+    speed_up_stem(fast)
+    assert not isinstance(fast[0], nn.Conv2d)
+    torch.testing.assert_close(*(torch.autograd.grad(model(x).sin().sum(), x) for model in (fast, plain)))
 
 
 def test_statistics_accumulate_in_fp32_under_bf16():

@@ -66,7 +66,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         )
         upstream.add_flags(sub, name)
     sub = commands.choices["evaluate"]
-    sub.add_argument("--seeds", type=upstream.whole_number(1, 1000), default=3, help="students of each kind (default: 3)")
+    sub.add_argument(
+        "--seeds", type=upstream.whole_number(1, 1000), default=3, help="students of each kind (default: 3)"
+    )
     sub.add_argument("--students", metavar="A,B", default="", help="their models (default: train.model)")
     sub.add_argument("--json", type=_path, metavar="FILE", help="also write the results here")
 
@@ -92,6 +94,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     sub.add_argument("--fkd-seed", type=upstream.whole_number(0, 2**63 - 1), default=42, help="relabel's (default: 42)")
     sub.add_argument("--overwrite", action="store_true", help="replace a store that was imported otherwise")
     _recipe_flags(sub, "a recipe that names the teacher, to check the labels with")
+
+    sub = command("compress", "re-encode a label store without the teacher")
+    sub.add_argument("source", type=_path, metavar="SRC")
+    sub.add_argument("--out", type=_path, metavar="DIR", required=True)
+    sub.add_argument("--overwrite", action="store_true", help="replace a store that was compressed otherwise")
+    _set_flag(sub)
 
     sub = command("recipes", "list the shipped recipes, or print one")
     sub.add_argument("name", nargs="?", metavar="NAME")

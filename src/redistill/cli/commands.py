@@ -119,6 +119,22 @@ def _import(options: argparse.Namespace) -> None:
     print(f"labels: {options.out}")
 
 
+def _compress(options: argparse.Namespace) -> None:
+    from redistill.cli.recipes import overrides_of
+    from redistill.recipe.loading import resolve
+    from redistill.recipe.schema import ENCODING_KEYS
+
+    (given,) = overrides = overrides_of(options)
+    recipe = resolve(overrides)
+    if not given or given.keys() - ENCODING_KEYS:
+        raise RedistillError(
+            f"compress changes only how logits are stored. --set one or more of {', '.join(ENCODING_KEYS)}."
+        )
+    from redistill.tools.compression import compress
+
+    compress(options.source, options.out, recipe, options.overwrite)
+
+
 COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     **dict.fromkeys(["run", "squeeze", "recover", "relabel", "train"], _stages),
     "evaluate": _evaluate,
@@ -126,4 +142,5 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "inspect": _inspect,
     "verify": _verify,
     "import": _import,
+    "compress": _compress,
 }

@@ -97,6 +97,29 @@ class RandomPlanner:
         plan = Plan(indices, boxes, flips, tiles=tiles, teacher_group=self._teacher_group)
         return plan if settings.mix == "none" else self._mixed(plan, partners, random)
 
+    def most_bytes(self, longest_side: int) -> int:
+        """An upper bound on one epoch's packed plans, for images of at most `longest_side` pixels."""
+        padded = longest_side + (2 * self._settings.padding * longest_side // self._side + 2) * (
+            self._settings.crop == "pad"
+        )
+
+        def size(batch: int) -> int:
+            plan = self.plan(0, batch, lambda indices: np.ones((len(indices), 2), np.int64))
+            corner = padded if self._settings.crop == "pad" else longest_side - 1
+            boxes = np.tile([corner, corner, longest_side, longest_side], (len(plan), 1))
+            tiles = None if plan.tiles is None else np.full_like(plan.tiles, plan.tiles.shape[2] - 1)
+            return len(
+                replace(
+                    plan,
+                    indices=np.full(len(plan), self._images - 1),
+                    boxes=boxes,
+                    flips=plan.flips | True,
+                    tiles=tiles,
+                ).pack()
+            )
+
+        return (self.batches - 1) * size(0) + size(self.batches - 1)
+
     def _boxes(self, random: np.random.RandomState, shapes: np.ndarray) -> np.ndarray:
         if self._settings.crop == "resized":
             return resized_crops(random, shapes, self._settings.crop_scale)

@@ -9,7 +9,7 @@ from redistill.data.cache import ImageCache
 from redistill.data.render import crop, mix_and_normalise
 from redistill.models.card import Preprocessing
 from redistill.models.teacher import Labeller
-from redistill.store.codecs import Codec
+from redistill.store.codecs.base import Codec
 from redistill.store.plan import Plan
 
 TOLERANCE = 0.15

@@ -19,8 +19,9 @@ from redistill.models.teacher import Labeller
 from redistill.models.weights import IMAGENET_MEAN, IMAGENET_STD
 from redistill.recipe.schema import DEFAULTS
 from redistill.runtime.console import say, warn
-from redistill.store.codecs import plain_codec
-from redistill.store.labels import Layout, write_store
+from redistill.store.codecs.choosing import CODECS, Fitted
+from redistill.store.label_writing import write_store
+from redistill.store.labels import Layout
 from redistill.store.manifest import Spec
 from redistill.store.output import Output
 from redistill.store.plan import Plan
@@ -99,12 +100,11 @@ def import_labels(
         shard_batches=max(1, DEFAULTS["relabel.shard_views"] // upstream.batch_size),
         mix=upstream.mix,
         planner="upstream",
-        codec=upstream.codec,
     )
     targets = folder.targets  # Upstream's own, if the folders' names do not say which classes they are.
     with suppress(RedistillError):
         targets = torch.tensor(card.classes.indices(folder.classes, images))[folder.targets]
-    codec = plain_codec(upstream.codec, upstream.columns)
+    codec = Fitted(CODECS[upstream.codec](upstream.columns))
     write_store(output, layout, folder.catalog(targets), codec, batches(), overwrite)
 
 

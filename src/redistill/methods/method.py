@@ -13,6 +13,7 @@ from redistill.methods.starts import RealImages
 from redistill.methods.synthesis import Synthesis
 from redistill.models.card import Preprocessing
 from redistill.models.statistics import Moments, Observed
+from redistill.models.stem import speed_up_stem
 from redistill.models.teacher import Labeller, example_for, frozen, place
 from redistill.recipe.schema import Recover
 from redistill.runtime.console import Progress
@@ -61,6 +62,8 @@ class Method:
         self._objectives = []
         for model in teachers() if settings.optimise else []:
             observed = Observed(frozen(model), example_for(preprocessing))
+            if runtime.device.type == "cpu":
+                speed_up_stem(observed.model)
             place(observed, runtime.device)
             self._objectives.append(Objective(observed, settings, rows, runtime))
 

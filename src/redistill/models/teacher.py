@@ -58,9 +58,7 @@ class Labeller:
             for norm in (module for module in model.modules() if isinstance(module, _BatchNorm)):
                 norm.momentum = 0.0  # A label must not depend on the batches before it.
         place(self._models, runtime.device)
-        self.chunk = (
-            max(1, _CPU_PIXELS_A_CALL // preprocessing.image_size**2) if runtime.device.type == "cpu" else 2048
-        )
+        self.chunk = max(1, _CPU_PIXELS_A_CALL // preprocessing.image_size**2) if runtime.device.type == "cpu" else 2048
         self._call = Compiled(self._forward, rows if train_mode else min(rows, self.chunk), runtime.compile)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -186,7 +186,16 @@ METHODS: dict[str, dict[str, Any]] = {
 class Encoding(Section):
     """How logits are stored."""
 
-    codec: Literal["fp32", "fp16"] = "fp16"
+    codec: Literal["auto", "fp32", "fp16", "int8", "topk", "pca"] = "auto"
+    bytes_per_view: Positive | None = None
+    max_mb: Positive | None = None
+    temperature: Positive = 20.0
+    topk: Count | Auto = "auto"
+    topk_rest: Literal["spread", "drop"] = "spread"
+    exact_logits: Index | Auto = "auto"
+
+
+ENCODING_KEYS = [f"relabel.{key}" for key in Encoding.model_fields]
 
 
 class Relabel(Augmentation, Encoding):

@@ -57,6 +57,8 @@ class Monitor:
             if done == 0:
                 for old in self._events.glob("events.out.tfevents.*"):
                     old.unlink()
+            elif any(self._events.glob(f"events.out.tfevents.{int(time.time())}.*")):
+                time.sleep(1)  # TensorBoard reads files in the order of their names, which count whole seconds.
             self._board = SummaryWriter(str(self._events), purge_step=done + 1 if done else None, flush_secs=10)
             if done == 0:
                 self._board.add_text("recipe", "    " + self._recipe.replace("\n", "\n    "), 0)

@@ -113,7 +113,6 @@ class Inputs:
             mix=settings.mix,
             planner=planner.VERSION,
             teacher_mode=settings.teacher_mode,
-            codec=settings.codec,
         )
 
     def planned_views(self, layout: Layout, device: torch.device, part: tuple[int, int] = (0, 1)) -> Views:

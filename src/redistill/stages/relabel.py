@@ -10,19 +10,18 @@ import torch
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.loading.stream import stream
-from redistill.loading.views import Batch
+from redistill.loading.views import Batch, Views
 from redistill.models.teacher import Labeller
-from redistill.runtime.console import say, size_text
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.stages.stage import Needs, Stage
 from redistill.stages.teacher_check import check_teacher
-from redistill.store.codecs import plain_codec
-from redistill.store.labels import LabelWriter, Layout, finish_store, read_catalog
+from redistill.store.codecs.choosing import Choice, Fitted, unpack_codec
+from redistill.store.label_writing import LabelWriter, choose_codec
+from redistill.store.labels import CODEC, Layout, catalog_bytes, read_catalog
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.plan import Plan
 
-_PLAN_BYTES = 10
 _ALWAYS_READ_BYTES = 250_000_000
 
 
@@ -56,11 +55,13 @@ class Relabel(Stage):
         return f"the imported or compressed labels in {self.folder} are used as they are" if converted else None
 
     def spec(self) -> Spec:
+        # Under a budget for the whole store, more epochs would change the earlier ones.
+        growing = () if self.recipe.relabel.max_mb else ("relabel.epochs",)
         return Spec(
             kind="labels",
-            settings=self.recipe.settings("relabel", "seed", "data.skip_unreadable", without=("relabel.epochs",)),
+            settings=self.recipe.settings("relabel", "seed", "data.skip_unreadable", without=growing),
             inputs={"teacher": self.inputs.teachers.identity, "images": self.inputs.images_identity},
-            extent={"relabel.epochs": self.recipe.relabel.epochs},
+            extent=self.recipe.settings(*growing),
         )
 
     def differences(self) -> list[str]:
@@ -83,24 +84,51 @@ class Relabel(Stage):
         card = self.inputs.teachers.card
         self.layout = layout = self.inputs.layout(card)
         flops, views = sum(self.inputs.teachers.try_out()[1]), layout.views * layout.epochs
+        self._choice = self._choose_codec()
         self.inputs.expected_labels = self.output.spec, layout
         return Needs(
             work=f"label {views:,} views ({layout.epochs} epochs of {layout.images:,} images) with {len(layout.columns):,} logits each",
             files=layout.file_names(),
-            disk_bytes=round(views * (plain_codec(layout.codec, len(layout.columns)).view_bytes() + _PLAN_BYTES)),
+            disk_bytes=self._choice.disk_bytes,
             cache_bytes=self.inputs.image_cache_bytes(card),
             flops=flops * views,
             steps=layout.batches * layout.epochs,
-            less_disk="Free some space, lower relabel.epochs, or set train.labels=online.",
+            less_disk="Free some space, set relabel.bytes_per_view, lower relabel.epochs, or set train.labels=online.",
         )
+
+    def _choose_codec(self) -> Choice:
+        settings, layout, inputs = self.recipe.relabel, self.layout, self.inputs
+        longest, name_bytes = layout.teacher.preprocessing.image_size, 30 * layout.images
+        if not inputs.expected_images:
+            name_bytes = len(inputs.images.names.text)
+            if settings.bytes_per_view or settings.max_mb:  # Only a budget is worth opening every image for.
+                longest = int(inputs.images.shapes(np.arange(layout.images)).max())
+        plan_bytes = layout.epochs * inputs.planner(layout.images, layout.teacher).most_bytes(longest)
+        return choose_codec(settings, self.output.spec, layout, plan_bytes, catalog_bytes(layout.images, name_bytes))
+
+    def _fit_codec(self, views: Views, teacher: Labeller, runtime: Runtime) -> Fitted:
+        """Fitted once, on the first views. A run that resumes or repairs the store finds it on disk."""
+        path = self.folder / CODEC
+        if path.exists() and (fitted := unpack_codec(path.read_bytes())):
+            return fitted
+
+        def draw(rows: int) -> np.ndarray:
+            batches = -(-rows * self.layout.batches // self.layout.views)
+            keys = [BatchKey(*divmod(number, self.layout.batches)) for number in range(batches)]
+            return (
+                torch.cat([teacher(b.images, b.plan.teacher_group) for b in stream(views, keys, runtime)]).cpu().numpy()
+            )
+
+        fitted = self._choice.fit(draw)
+        self.output.write(CODEC, fitted.pack())
+        return fitted
 
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         layout, ranks = self.layout, runtime.ranks
         check_teacher(self.inputs, runtime)
         teacher = self.inputs.labeller(layout, runtime)
         views = self.inputs.planned_views(layout, runtime.device)
-        codec = plain_codec(layout.codec, len(layout.columns))
-        writer = LabelWriter(self.output, layout)
+        writer = LabelWriter(self.output, layout, ranks.from_first(lambda: self._fit_codec(views, teacher, runtime)))
         unsound = [shard for shard in ranks.share(layout.shards()) if not writer.keep_if_sound(shard)]
         mine = ranks.share(sorted((shard for part in ranks.gather(unsound) for shard in part), key=lambda s: s.start))
         left = sum(map(len, mine))
@@ -111,8 +139,7 @@ class Relabel(Stage):
         keys = (BatchKey(*divmod(number, layout.batches)) for shard in mine for number in shard)
         with ranks.apart(), writer, closing(stream(views, keys, runtime)) as batches:
             for shard in mine:
-                writer.write(shard, label(islice(batches, len(shard)), teacher, runtime, monitor), codec)
+                writer.write(shard, label(islice(batches, len(shard)), teacher, runtime, monitor))
         shards = {name: entry for part in ranks.gather(writer.files) for name, entry in part.items()}
         if ranks.first:
-            finish_store(self.output, layout, self.inputs.images.catalog(views.fetch.targets), codec, shards)
-        say(f"labels: {size_text(sum(entry.bytes for entry in shards.values()))} in {self.folder}")
+            writer.finish(self.inputs.images.catalog(views.fetch.targets), shards)

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
-import xxhash
 
 from redistill.errors import RedistillError
-from redistill.store.files import digest_of_json, pack_tensors, read_notes, write_whole
+from redistill.store.files import load_checked, pack_checked, write_whole
 from redistill.store.manifest import VERSION
 
 Tensors = dict[str, torch.Tensor]
@@ -46,30 +44,18 @@ def save_checkpoint(
         for name, value in group.items()
         if value is not None
     }
-    checkpoint = Checkpoint(step, tensors, scaler.state_dict())
-    notes = {"version": VERSION, "step": step, "scaler": checkpoint.scaler, "digest": _digest(checkpoint)}
-    write_whole(path, pack_tensors(tensors, notes))
+    write_whole(path, pack_checked(tensors, {"version": VERSION, "step": step, "scaler": scaler.state_dict()}))
 
 
 def load_checkpoint(path: Path) -> Checkpoint | None:
     if not path.exists():
         return None
-    notes = read_notes(path)
-    if isinstance(notes, dict) and {"step", "scaler", "digest"} <= set(notes):
-        checkpoint = Checkpoint(notes["step"], safetensors.torch.load(path.read_bytes()), notes["scaler"])
-        if _digest(checkpoint) == notes["digest"]:
-            return checkpoint
-    raise RedistillError(f"the checkpoint {path} is damaged. Delete it, and the work that it held is done again.")
+    if (found := load_checked(path.read_bytes())) is None:
+        raise RedistillError(f"the checkpoint {path} is damaged. Delete it, and the work that it held is done again.")
+    tensors, notes = found
+    return Checkpoint(notes["step"], tensors, notes["scaler"])
 
 
 def checkpoint_step(path: Path) -> int:
     checkpoint = load_checkpoint(path)
     return 0 if checkpoint is None else checkpoint.step
-
-
-def _digest(checkpoint: Checkpoint) -> str:
-    state = xxhash.xxh3_64(digest_of_json([checkpoint.step, checkpoint.scaler]).encode())
-    for name, tensor in sorted(checkpoint.tensors.items()):
-        state.update(name.encode())
-        state.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return state.hexdigest()

@@ -73,6 +73,33 @@ def pack_tensors(tensors: Mapping[str, torch.Tensor], notes: Any = None) -> byte
     return safetensors.torch.save(dict(tensors), metadata)
 
 
+def pack_checked(tensors: Mapping[str, torch.Tensor], notes: dict[str, Any]) -> bytes:
+    """For a file that no manifest lists yet, and so carries its own digest."""
+    return pack_tensors(tensors, {**notes, "digest": _digest_of_tensors(tensors, notes)})
+
+
+def load_checked(data: bytes) -> tuple[dict[str, torch.Tensor], dict[str, Any]] | None:
+    """None if `data` is not what `pack_checked` gave."""
+    with suppress(safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
+        tensors = safetensors.torch.load(data)
+        notes = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["redistill"])
+        if notes.pop("digest") == _digest_of_tensors(tensors, notes):
+            return tensors, notes
+    return None
+
+
+def _digest_of_tensors(tensors: Mapping[str, torch.Tensor], notes: dict[str, Any]) -> str:
+    contents = {
+        name: [
+            str(tensor.dtype),
+            tensor.shape,
+            xxhash.xxh3_64_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy().data),
+        ]
+        for name, tensor in tensors.items()
+    }
+    return digest_of_json([notes, contents])
+
+
 def read_notes(path: Path) -> Any:
     """The notes of a safetensors file of ours, or None for any other file."""
     with suppress(safetensors.SafetensorError, OSError, ValueError), safetensors.safe_open(path, "pt") as file:

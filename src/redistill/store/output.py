@@ -54,11 +54,11 @@ class Output:
             + "\nUndo the change, choose another folder, or pass --overwrite to redo it."
         )
 
-    def is_finished(self) -> bool:
-        """Whether the manifest is for `spec`, and its files are there at their sizes."""
+    def is_finished(self, deep: bool = False) -> bool:
+        """Whether the manifest is for `spec`, and its files are there at their sizes, or, if `deep`, with their digests."""
         manifest = self.manifest()
         return bool(
-            manifest and manifest.spec.identity == self.spec.identity and not manifest.problems(self.folder, False)
+            manifest and manifest.spec.identity == self.spec.identity and not manifest.problems(self.folder, deep)
         )
 
     def earlier_choices(self) -> dict[str, Any]:

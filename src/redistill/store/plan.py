@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from redistill.store.bits import pack_bits, packed_size, unpack_bits
+
 # rows, flags, tiles a side, the shift that makes tops and lefts non-negative
 _HEAD = struct.Struct("<IBBH")
 _LAM, _BOX, _GROUP = struct.Struct("<f"), struct.Struct("<4H"), struct.Struct("<I")
@@ -76,11 +78,9 @@ class Plan:
         if self.tiles is not None:
             columns.append(self.tiles.reshape(len(self), -1))
         table = np.concatenate(columns, axis=1, dtype=np.int64)
-        widths = [int(largest).bit_length() for largest in table.max(axis=0)]
-        column, bit = _bit_layout(widths)
-        bits = np.packbits(((table[:, column] >> bit) & 1).astype(np.uint8))
+        widths = np.array([int(largest).bit_length() for largest in table.max(axis=0)])
         head = _HEAD.pack(len(self), flags, 0 if self.tiles is None else self.tiles.shape[2], shift)
-        return head + optional + bytes(widths) + bits.tobytes()
+        return head + optional + bytes(widths.tolist()) + pack_bits(table, widths)
 
     @classmethod
     def unpack(cls, record: bytes) -> tuple["Plan", bytes]:
@@ -93,14 +93,9 @@ class Plan:
                 optional[flag] = layout.unpack_from(record, at)
                 at += layout.size
         mixed = _HAS_PARTNERS in optional
-        widths = list(record[at : at + 6 + mixed + 2 * tiles])
-        at += len(widths)
-        column, bit = _bit_layout(widths)
-        size = -(-rows * len(bit) // 8)
-        bits = np.unpackbits(np.frombuffer(record, np.uint8, size, at), count=rows * len(bit)).reshape(rows, len(bit))
-        worth = np.zeros((len(bit), len(widths)), np.int64)
-        worth[np.arange(len(bit)), column] = 1 << bit
-        table = bits @ worth
+        widths = np.array(list(record[at : at + 6 + mixed + 2 * tiles]))
+        packed = record[at + len(widths) :]
+        table = unpack_bits(packed, rows, widths)
         plan = cls(
             indices=table[:, 0].copy(),
             boxes=table[:, 1:5] - np.array([shift, shift, 0, 0]),
@@ -111,10 +106,4 @@ class Plan:
             tiles=table[:, 6 + mixed :].reshape(rows, 2, tiles).copy() if tiles else None,
             teacher_group=optional.get(_HAS_GROUP, (0,))[0],
         )
-        return plan, record[at + size :]
-
-
-def _bit_layout(widths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For each bit of a row: its column, and its place in that column's value, least significant first."""
-    column = np.repeat(np.arange(len(widths)), widths)
-    return column, np.arange(len(column)) - (np.cumsum(widths) - widths)[column]
+        return plan, packed[packed_size(rows, widths) :]

@@ -54,13 +54,17 @@ def _random_baseline(recipe: Recipe, inputs: Inputs, folder: Path) -> Recipe:
     return changed(recipe, changes)
 
 
-def evaluate(recipe: Recipe, seeds: int, students: Sequence[str], overwrite: bool, dry_run: bool) -> dict[str, Any] | None:
+def evaluate(
+    recipe: Recipe, seeds: int, students: Sequence[str], overwrite: bool, dry_run: bool
+) -> dict[str, Any] | None:
     runtime, inputs, folder = Runtime.start(recipe.runtime), Inputs(recipe), recipe.run_dir / "evaluate"
     for student in students:
         family(student)
     inputs.data.require_train("evaluate's random baseline")
     if recipe.train.labels == "hard" or inputs.data.val is None:
-        raise RedistillError("evaluate compares students of soft labels on validation images. Set train.labels and data.val.")
+        raise RedistillError(
+            "evaluate compares students of soft labels on validation images. Set train.labels and data.val."
+        )
     execute(recipe, _BEFORE_TRAINING, overwrite, dry_run, runtime)
     if dry_run:
         return None
@@ -112,7 +116,9 @@ def as_text(results: dict[str, Any]) -> str:
         lines.append(f"{student}: top-1 at the last epoch, mean ± standard deviation over seeds")
         for name, title in VARIANTS.items():
             row = found[name]
-            lines.append(f"  {title:24}{row['mean']:6.2f} ± {row['std']:.2f}  {row['views']:,} views, {row['seconds']:.0f} s each")
+            lines.append(
+                f"  {title:24}{row['mean']:6.2f} ± {row['std']:.2f}  {row['views']:,} views, {row['seconds']:.0f} s each"
+            )
         lines.append(f"  {'improvement over random':24}{found['improvement_over_random']:+6.2f}")
     lines.append(f"teacher: top-1 {results['teacher_top1']:.2f}")
     lines.append("size: " + ", ".join(f"{name} {size_text(count)}" for name, count in results["bytes"].items()))

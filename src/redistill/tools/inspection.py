@@ -6,7 +6,8 @@ from typing import Any
 from redistill.errors import listed
 from redistill.runtime.console import size_text
 from redistill.stages.teachers import TeacherDetails
-from redistill.store.labels import Layout
+from redistill.store.codecs.choosing import unpack_codec
+from redistill.store.labels import CATALOG, CODEC, Layout
 from redistill.store.manifest import Manifest
 from redistill.store.report import REPORT, Report
 from redistill.tools.outputs import Outputs
@@ -43,13 +44,16 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
             classes = sorted({name.split("/")[0] for name in manifest.files})
             return {"images": len(manifest.files), "classes": classes, "teacher": manifest.details.get("teacher")}
         case "labels":
-            layout = manifest.details_as(Layout, folder)
+            layout, fitted = manifest.details_as(Layout, folder), unpack_codec(manifest.read_file(folder, CODEC))
+            growing = sum(entry.bytes for name, entry in manifest.files.items() if name not in (CATALOG, CODEC))
             return {
                 "teacher": layout.teacher.model,
                 "classes": layout.class_names,
                 **layout.teacher.preprocessing.model_dump(),
                 **layout.model_dump(exclude={"teacher", "columns", "chosen_classes", "skipped", "shard_batches"}),
-                "bytes_per_view": round(manifest.bytes / (layout.views * layout.epochs), 1),
+                "codec": fitted and fitted.codec.name,
+                "signal_lost": fitted and fitted.signal_lost,
+                "bytes_per_view": round(growing / (layout.views * layout.epochs), 1),
             }
         case _:
             return Report.model_validate_json(manifest.read_file(folder, REPORT)).model_dump()

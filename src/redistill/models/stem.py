@@ -1,0 +1,58 @@
+"""A faster input gradient for a strided first convolution.
+
+With three input channels, the CPU's kernel for that gradient leaves most of each vector idle. The same numbers come from
+an ordinary convolution of the output gradient, with one output channel for each input channel and position in the stride.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, stem: "_Stem") -> torch.Tensor:
+        context.stem, context.size = stem, x.shape[2:]
+        return F.conv2d(x, stem.weight, stem.bias, 2, stem.padding)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        phases, padding, (height, width) = context.stem.phases, context.stem.padding, context.size
+        padded = F.pixel_shuffle(
+            F.conv2d(gradients[0], phases.to(gradients[0].dtype), None, 1, phases.shape[-1] - 1), 2
+        )
+        return padded[:, :, padding : padding + height, padding : padding + width], None
+
+
+class _Stem(nn.Module):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    phases: torch.Tensor
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__()
+        self.padding = int(convolution.padding[0])
+        self.register_buffer("weight", convolution.weight.detach())
+        self.register_buffer("bias", None if convolution.bias is None else convolution.bias.detach())
+        even = F.pad(self.weight, (0, 1, 0, 1))
+        self.register_buffer("phases", F.pixel_unshuffle(even, 2).transpose(0, 1).flip(2, 3))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = _Convolution.apply(x, self)
+        return output
+
+
+def speed_up_stem(model: nn.Module) -> None:
+    """Change `model`, which is frozen, in place."""
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Conv2d and module.in_channels <= 3 and module.padding_mode == "zeros":
+            side = module.kernel_size[0]
+            usual = (module.kernel_size, module.padding, module.dilation) == (
+                (side, side),
+                (side // 2, side // 2),
+                (1, 1),
+            )
+            if usual and side % 2 and module.stride == (2, 2) and module.groups == 1:
+                model.set_submodule(name, _Stem(module))
