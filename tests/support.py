@@ -13,6 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
+from redistill import replay
 from redistill.models.registry import build_model
 from redistill.recipe.schema import RuntimeSettings
 from redistill.runtime.context import Runtime
@@ -129,3 +130,12 @@ def wait(process, status=0):
 
 def torchrun(ranks, *arguments, **variables):
     return start("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks, *arguments, **variables)
+
+
+def replayed(images, labels):
+    """The last epoch of a store."""
+    loader = replay(images, labels)
+    loader.set_epoch(loader.epochs - 1)
+    return {
+        name: torch.cat([getattr(b, name) for b in loader]).contiguous() for name in ("images", "logits", "targets")
+    }

@@ -34,7 +34,7 @@ def as_is(batch: Any) -> Any:
 
 
 class KeyedBatches:
-    """A data set whose index is a `BatchKey` and whose item is a whole batch: `worker_fn(fetch, key)`, or `fetch(key)`."""
+    """A data set whose index is a `BatchKey`, and whose item is a whole batch."""
 
     def __init__(self, fetch: Fetch, worker_fn: WorkerFn | None = None) -> None:
         vars(self).update(_fetch=fetch, _worker_fn=worker_fn)

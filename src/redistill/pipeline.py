@@ -102,7 +102,8 @@ def _announce(decisions: list[Decision], capacity: int, dry_run: bool) -> None:
                 needs.cache_bytes > capacity
             )
             say(
-                f"{'':8} {needs.steps:,} steps, {needs.flops / 1e12:,.1f} TFLOP; disk {size_text(needs.disk_bytes)}; cache {cache}{streamed}"
+                f"{'':8} {needs.steps:,} steps, {needs.flops / 1e12:,.1f} TFLOP; disk "
+                f"{size_text(needs.disk_bytes)}; cache {cache}{streamed}"
             )
 
 

@@ -32,7 +32,8 @@ def _stages(options: argparse.Namespace) -> None:
     say("")
     if "train" in names and (report := Report.read(recipe.folder("train"))).val_images:
         say(
-            f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on {report.val_images:,} validation images"
+            f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on "
+            f"{report.val_images:,} validation images"
         )
     for name in names:
         if recipe.folder(name).is_dir():

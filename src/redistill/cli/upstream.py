@@ -149,7 +149,8 @@ def as_settings(stage: str, flags: dict[str, Any], under: dict[str, Any], alone:
         found.append((alpha, "relabel.mix_alpha", flags[alpha]))
     if flags.get("--mode", "fkd_save") != "fkd_save":
         raise RedistillError(
-            f"--mode is {flags['--mode']}, but relabel only saves (fkd_save). `redistill verify --teacher` checks labels."
+            f"--mode is {flags['--mode']}, but relabel only saves (fkd_save). "
+            "`redistill verify --teacher` checks labels."
         )
     if stage == "train":
         found += _optimiser(flags, "--sgd" in flags or under["train.optimizer"] == "sgd", alone)

@@ -20,7 +20,8 @@ def open_published(class_name: str, data: Data, split: str) -> ArraySource:
             dataset = dataset_class(data.root, train=split == "train")
     except (OSError, RuntimeError) as error:
         raise RedistillError(
-            f"cannot {'download' if data.download else 'find'} {data.name} in {data.root}: {str(error).split('. ')[0]:.160}. "
+            f"cannot {'download' if data.download else 'find'} {data.name} in {data.root}: "
+            f"{str(error).split('. ')[0]:.160}. "
             "Set data.root to the folder that torchvision keeps it in, data.download=true on a machine with a network, "
             "or data.train and data.val to image folders."
         ) from error

@@ -28,8 +28,8 @@ class Arrangement(NamedTuple):
 class BatchRepetitionSampler:
     """A batch sampler after MixMo (Ramé et al., 2021), in which each index appears `repetitions` times in its batch.
 
-    Each row is a dict of `index_0` … `index_{members-1}` and the batch's `batch_seed`. Each member is its own shuffle of
-    the batch, except that the share `input_repetition` of the rows has the same index in all members. A batch holds
+    Each row is a dict of `index_0` … `index_{members-1}` and the batch's `batch_seed`. Each member is its own shuffle
+    of the batch, except that the share `input_repetition` of the rows has the same index in all members. A batch holds
     `batch_size // repetitions` of `sampler`'s indices.
     """
 

@@ -49,7 +49,8 @@ def import_labels(
     upstream, folder = UpstreamLabels(source), FolderSource(images)
     if upstream.images != len(folder):
         raise RedistillError(
-            f"{source} labels {upstream.images} images, but {images} has {len(folder)}. Name the folder that was relabelled."
+            f"{source} labels {upstream.images} images, but {images} has {len(folder)}. "
+            "Name the folder that was relabelled."
         )
     card = _card(upstream, folder, image_size, checker)
     spec = Spec(

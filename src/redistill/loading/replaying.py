@@ -25,8 +25,8 @@ class ImageFolder_FKD_MIX(Dataset[Any]):
     """An image folder with its stored batches. It takes upstream's arguments.
 
     Under `FKDDataLoader` it gives upstream's `((images, targets, flips, crops), mix_index, mix_lam, mix_bbox, logits)`,
-    with the images not yet mixed. The store sets the order, crops and normalisation, so neither the loader's sampler nor
-    `transform` is used. An upstream label folder is first converted into `FKD_PATH-redistill`, with `fkd_seed` and
+    with the images not yet mixed. The store sets the order, crops and normalisation, so neither the loader's sampler
+    nor `transform` is used. An upstream label folder is first converted into `FKD_PATH-redistill`, with `fkd_seed` and
     `image_size` (by default, the size of `transform`'s crop, or 224).
     """
 
@@ -98,7 +98,10 @@ def _crop_size(transform: Any) -> int:
 
 
 class View(dict[str, Any]):
-    """One row, for a `collate_fn`. Its keys are attributes too, so `default_collate` gives `batch.images` and the rest."""
+    """One row, for a `collate_fn`.
+
+    Its keys are attributes too, so `default_collate` gives `batch.images` and the rest.
+    """
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -178,10 +181,10 @@ def replay(
 ) -> Replay:
     """A loader of exactly the batches that the teacher labelled. Call `set_epoch` before each of its `epochs`.
 
-    Each batch has `images` (mixed and normalised), `logits`, `targets` and `indices`, on `device`.
-    `worker_fn(fetch, key)` runs in the worker for each batch. `fetch(key)` gives a dict, and any key that you add to it
-    becomes an attribute of the batch. With a `loader_class` or `collate_fn`, the collate gets a list of finished rows on
-    the CPU, and the loader yields what it returns. Other keywords go to the loader.
+    Each batch has `images` (mixed and normalised), `logits`, `targets` and `indices`, on `device`. `worker_fn(fetch,
+    key)` runs in the worker for each batch. `fetch(key)` gives a dict, and any key that you add to it becomes an
+    attribute of the batch. With a `loader_class` or `collate_fn`, the collate gets a list of finished rows on the CPU,
+    and the loader yields what it returns. Other keywords go to the loader.
     """
     if fixed := sorted(options.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}):
         raise RedistillError(

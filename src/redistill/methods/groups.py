@@ -25,7 +25,10 @@ class Group(NamedTuple):
 
 
 def make_groups(settings: Recover, classes: Sequence[int], ipc: int) -> list[Group]:
-    """Consecutive classes at one slot, as in SRe2L, or at several if a batch has room. Class-wise methods take one class."""
+    """Consecutive classes at one slot, as in SRe2L, or at several if a batch has room.
+
+    Class-wise methods take one class.
+    """
     width = 1 if settings.statistics == "class" or not settings.optimise else min(settings.batch_size, len(classes))
     depth, first = settings.batch_size // width, settings.ipc_start or 0
     return [

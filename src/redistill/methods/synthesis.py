@@ -30,7 +30,10 @@ class Synthesis:
         seed: int,
         runtime: Runtime,
     ) -> None:
-        """`start`: normalised [rows, channels, side, side]. `teachers` take turns, each with the moments that it wants."""
+        """`start`: normalised [rows, channels, side, side].
+
+        `teachers` take turns, each with the moments that it wants.
+        """
         self._start, self._teachers, self._settings = start, teachers, settings
         self._key = (seed, "recover", group.classes[0], group.slots.start)
         self._targets = torch.tensor([index for index, _ in group.members()], device=runtime.device)

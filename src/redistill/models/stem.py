@@ -1,7 +1,8 @@
 """A faster input gradient for a strided first convolution.
 
-With three input channels, the CPU's kernel for that gradient leaves most of each vector idle. The same numbers come from
-an ordinary convolution of the output gradient, with one output channel for each input channel and position in the stride.
+With three input channels, the CPU's kernel for that gradient leaves most of each vector idle. The same numbers come
+from an ordinary convolution of the output gradient, with one output channel for each input channel and position in the
+stride.
 """
 
 from typing import Any

@@ -1,6 +1,7 @@
 """Every key of a recipe, with its type and default. `docs/recipes.md` explains each.
 
-A stage's identity covers the keys that differ from these defaults. So a new key may be added, but no default may change.
+A stage's identity covers the keys that differ from these defaults. So a new key may be added, but no default may
+change.
 """
 
 from pathlib import Path

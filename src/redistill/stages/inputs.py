@@ -54,7 +54,8 @@ class Inputs:
         folder = self.recipe.folder("recover")
         if is_claimed(folder) or (not self.recipe.recover.dir and not has_images(folder)) or not folder.exists():
             raise RedistillError(
-                f"{folder} holds no finished images. Run `redistill recover` first, or set recover.dir to an image folder."
+                f"{folder} holds no finished images. Run `redistill recover` first, "
+                "or set recover.dir to an image folder."
             )
         return FolderSource(folder)
 

@@ -87,7 +87,8 @@ class Relabel(Stage):
         self._choice = self._choose_codec()
         self.inputs.expected_labels = self.output.spec, layout
         return Needs(
-            work=f"label {views:,} views ({layout.epochs} epochs of {layout.images:,} images) with {len(layout.columns):,} logits each",
+            work=f"label {views:,} views ({layout.epochs} epochs of {layout.images:,} images) "
+            f"with {len(layout.columns):,} logits each",
             files=layout.file_names(),
             disk_bytes=self._choice.disk_bytes,
             cache_bytes=self.inputs.image_cache_bytes(card),

@@ -150,7 +150,8 @@ class Teachers:
             own = known_of(network)[0] or preprocessing
             if (own.mean, own.std) != (preprocessing.mean, preprocessing.std):
                 raise RedistillError(
-                    f"teacher.ensemble: {network.model} takes mean {own.mean} and std {own.std}, but {card.model} takes "
+                    f"teacher.ensemble: {network.model} takes mean {own.mean} and std {own.std}, "
+                    f"but {card.model} takes "
                     f"{preprocessing.mean} and {preprocessing.std}. All teachers see the same normalised images."
                 )
             models.append(build_model(network.model, *shape))

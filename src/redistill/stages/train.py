@@ -145,7 +145,8 @@ class Train(Stage):
         )
         flops += sum(self.inputs.teachers.try_out()[1]) if settings.labels == "online" else 0
         return Needs(
-            work=f"train {settings.model} for {self.epochs} epochs ({layout.views * self.epochs:,} views) on {settings.labels} labels",
+            work=f"train {settings.model} for {self.epochs} epochs "
+            f"({layout.views * self.epochs:,} views) on {settings.labels} labels",
             files=[MODEL, REPORT],
             disk_bytes=7 * sum(tensor.nbytes for tensor in model.parameters()),  # With two checkpoints, for a moment.
             cache_bytes=self.inputs.image_cache_bytes(layout.teacher),

@@ -1,4 +1,7 @@
-"""Tables of whole numbers, packed with a given number of bits for each column. The least significant bit comes first."""
+"""Tables of whole numbers, packed with a given number of bits for each column.
+
+The least significant bit comes first.
+"""
 
 import numpy as np
 

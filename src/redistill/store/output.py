@@ -55,7 +55,7 @@ class Output:
         )
 
     def is_finished(self, deep: bool = False) -> bool:
-        """Whether the manifest is for `spec`, and its files are there at their sizes, or, if `deep`, with their digests."""
+        """Whether the manifest is for `spec`, and its files match it: in size or, if `deep`, in digest."""
         manifest = self.manifest()
         return bool(
             manifest and manifest.spec.identity == self.spec.identity and not manifest.problems(self.folder, deep)

@@ -117,7 +117,8 @@ def as_text(results: dict[str, Any]) -> str:
         for name, title in VARIANTS.items():
             row = found[name]
             lines.append(
-                f"  {title:24}{row['mean']:6.2f} ± {row['std']:.2f}  {row['views']:,} views, {row['seconds']:.0f} s each"
+                f"  {title:24}{row['mean']:6.2f} ± {row['std']:.2f}  {row['views']:,} views, "
+                f"{row['seconds']:.0f} s each"
             )
         lines.append(f"  {'improvement over random':24}{found['improvement_over_random']:+6.2f}")
     lines.append(f"teacher: top-1 {results['teacher_top1']:.2f}")

@@ -28,7 +28,8 @@ def verify_files(outputs: Outputs) -> None:
                 found += [f"since {folder} was made, {outputs.images}/{change}" for change in changes]
             else:
                 warn(
-                    f"the images of {folder} are not in {outputs.images}, so they went unchecked. Name them with --images."
+                    f"the images of {folder} are not in {outputs.images}, so they went unchecked. "
+                    "Name them with --images."
                 )
         if not found:
             say(f"{kind}: {len(manifest.files):,} files in {folder} match their digests")

@@ -141,6 +141,7 @@ def _warn_about_batchnorm(settings: Optimisation, rows: int) -> None:
         warn("sync_batchnorm needs GPUs, so each rank's BatchNorm sees only its own rows")
     if rows < _FEW_ROWS:
         warn(
-            f"a rank gets only {rows} rows at a time, fewer than {_FEW_ROWS}, and BatchNorm's accuracy suffers from that. "
+            f"a rank gets only {rows} rows at a time, fewer than {_FEW_ROWS}, and "
+            "BatchNorm's accuracy suffers from that. "
             "Use fewer ranks, a larger batch, or sync_batchnorm: true."
         )

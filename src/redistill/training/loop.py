@@ -85,6 +85,7 @@ def fit(learner: Learner, course: Course, checkpoint: Path, runtime: Runtime, mo
 def _require_finite(loss: float, stage: str, step: int) -> None:
     if not math.isfinite(loss):
         raise RedistillError(
-            f"{stage}: the loss or the weights became NaN or infinite by step {step}. The last good checkpoint is kept. "
+            f"{stage}: the loss or the weights became NaN or infinite by step {step}. "
+            "The last good checkpoint is kept. "
             f"Lower {stage}.lr, raise {stage}.warmup_epochs, or set runtime.precision=fp32."
         )

@@ -1,1 +1,4 @@
-"""How a batch's logits become bytes. Every codec spends a fixed number of bits on a view, so budgets are kept exactly."""
+"""How a batch's logits become bytes.
+
+Every codec spends a fixed number of bits on a view, so budgets are kept exactly.
+"""

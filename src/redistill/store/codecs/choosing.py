@@ -64,7 +64,8 @@ class Choice:
                 ("bytes_per_view", _up(per_view, 1)) if bits > self._most_bits else ("max_mb", _up(total / 1e6, 3))
             )
             raise RedistillError(
-                f"relabel.{key} is {getattr(self.settings, key)}, but the least that {self.name} can meet here is {least}. "
+                f"relabel.{key} is {getattr(self.settings, key)}, but the least that "
+                f"{self.name} can meet here is {least}. "
                 "Raise it, or use relabel.codec=pca, a larger relabel.batch_size, or fewer relabel.epochs."
             )
 

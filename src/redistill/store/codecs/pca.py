@@ -1,7 +1,7 @@
 """Logits coded by their principal components.
 
-At a high temperature the loss is close to a squared error on centred logits, so the tail that top-k drops is most of the
-signal. A basis fitted once catches it in few numbers, and each number gets as many bits as it deserves.
+At a high temperature the loss is close to a squared error on centred logits, so the tail that top-k drops is most of
+the signal. A basis fitted once catches it in few numbers, and each number gets as many bits as it deserves.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import torch
 from redistill.store.bits import pack_bits, unpack_bits
 from redistill.store.codecs.base import Codec, from_half_bits, half_bits, largest
 
-# The squared error of the best quantiser of a unit Gaussian with 0 to 8 bits (Max, 1960; from 6 bits on, a quarter each).
+# The squared error of the best quantiser of a unit Gaussian, with 0 to 8 bits.
 _ERRORS = np.array([1, 0.3634, 0.1175, 0.03454, 0.009497, 0.002505, 0.00064, 0.00016, 0.00004])
 _SAMPLES_A_LEVEL = 32
 
@@ -83,7 +83,10 @@ def _nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def fit_pca(sample: np.ndarray, exact: int, bits: float, total_bytes: float, views: int) -> Pca | None:
-    """The codec of at most `bits` a view, and `total_bytes` for `views` and its own arrays. None if none is that small."""
+    """The codec of at most `bits` a view, and `total_bytes` for `views` and its own arrays.
+
+    None if none is that small.
+    """
     columns, rest = sample.shape[1], _without_peaks(sample, exact)[0]
     mean = rest.mean(axis=0)
     centred = torch.from_numpy(rest - mean).double()

@@ -59,7 +59,10 @@ class Int8(Codec):
 
 @dataclass(frozen=True, eq=False)
 class TopK(Codec):
-    """FKD's codecs. The other classes share their probability at `temperature` evenly if `spread`, and else get none."""
+    """FKD's codecs.
+
+    The other classes share their probability at `temperature` evenly if `spread`, and else get none.
+    """
 
     name = "topk"
     k: int

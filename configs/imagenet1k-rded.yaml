@@ -1,0 +1,5 @@
+# ImageNet-1K at IPC 10 with RDED's selected patches. Set data.train and data.val. Not yet measured by us.
+base: imagenet1k-sre2l
+recover: { method: rded, tiles: 2 }
+relabel: { batch_size: 100, shuffle_tiles: 2, crop_scale: [0.5, 1.0] }
+train: { slowdown: 2 }

@@ -1,0 +1,72 @@
+"""The project as a whole: its layers, packaging, scripts, manual and notebook."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support import ROOT, environment
+
+from redistill.recipe.schema import DEFAULTS
+
+SOURCE = ROOT / "src/redistill"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+LAYERS = (
+    "__main__ cli api tools pipeline stages methods training loading fetcher data store models runtime recipe errors"
+)
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_down_and_no_stage_imports_another():
+    layers, stages = LAYERS.split(), {f"redistill.stages.{name}" for name in ("squeeze", "recover", "relabel", "train")}
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
+        own = layers.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+        for module in (module for module in imports_of(path) if module.startswith("redistill.")):
+            assert layers.index(module.split(".")[1]) >= own, f"{path} imports {module}"
+            assert layers[own] != "stages" or module not in stages
+    assert {module.split(".")[0] for module in imports_of(SOURCE / "fetcher.py")} <= {"torch", *sys.stdlib_module_names}
+
+
+def test_requirements_and_packages_match_the_project():
+    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    assert lines == PROJECT["project"]["dependencies"]
+    packages = {".".join(path.parent.relative_to(SOURCE.parent).parts) for path in SOURCE.rglob("__init__.py")}
+    assert packages <= set(PROJECT["tool"]["setuptools"]["packages"])
+
+
+def test_the_manual_has_every_key_and_no_broken_link():
+    manual = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in DEFAULTS if f"`{key.split('.')[-1]}`" not in manual] == []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page} links to {target}"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_scripts_forward_their_arguments_from_any_directory(config, tmp_path, ranks):
+    variables = environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", RANKS=ranks)
+    command = ["bash", ROOT / "scripts/train.sh", "--config", config, "--run-dir", "it's a $run [1]"]
+    printed = subprocess.run(command, env=variables, capture_output=True, text=True, check=True, timeout=240).stdout
+    assert (tmp_path / "it's a $run [1]/student/report.json").exists() and ("cpu x 2" in printed) == (ranks == 2)
+
+
+def test_the_notebook_runs_on_a_real_kernel():
+    notebook = nbformat.read(ROOT / "examples/replay.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=240).execute(env=environment())
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    losses = [float(loss) for loss in re.findall(r"epoch \d+: loss (\S+)", printed)]
+    assert len(losses) == 10 and losses[-1] < losses[0]
+    assert "ValueError: config is not loaded" in printed and printed.count("4 images with the labels of epoch 1") == 2
