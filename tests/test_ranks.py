@@ -1,8 +1,12 @@
+import os
+import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
-from support import contents, sets, start, student, torchrun, wait
+from support import ROOT, contents, environment, sets, start, student, torchrun, wait
 
 import redistill
 
@@ -68,3 +72,37 @@ def test_two_machines_finish_a_whole_run(config, tmp_path):
     agents = [start("-m", "torch.distributed.run", *where, "--node-rank", rank, *command) for rank in (0, 1)]
     first, second = (wait(agent) for agent in agents)
     assert "on 15 validation images" in first and "fewer than 8" in first and "student" not in second
+
+
+def test_the_slurm_script_saves_and_requeues_before_its_time_limit(config, tmp_path):
+    """Against stand-ins for srun and scontrol. The signal goes from the script through torchrun to both ranks."""
+    (tmp_path / "bin").mkdir()
+    programs = {
+        "srun": 'exec "$@"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
+    }
+    for name, body in programs.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    job = os.getpid()
+    variables = environment(
+        SLURM_SUBMIT_DIR=ROOT, SLURM_JOB_ID=job, SLURM_JOB_NUM_NODES=1, SLURM_JOB_NODELIST="n", RANKS=2
+    )
+    variables["PATH"] = os.pathsep.join([str(tmp_path / "bin"), os.path.dirname(sys.executable), variables["PATH"]])
+    command = [
+        "bash",
+        ROOT / "scripts/slurm.sbatch",
+        "--config",
+        config,
+        "--run-dir",
+        "run",
+        "--set",
+        "squeeze.epochs=3000",
+    ]
+    script = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert any(line.startswith("squeeze: on cpu x 2") for line in script.stdout)
+    script.send_signal(signal.SIGUSR1)
+    assert "stopped by SIGUSR1" in wait(script)
+    assert (tmp_path / "requeued").read_text() == f"requeue {job}\n" and contents(
+        tmp_path / "run/teacher", ".checkpoint*"
+    )

@@ -19,6 +19,7 @@ from redistill.stages.stage import Needs, Stage
 from redistill.stages.train import Train
 from redistill.store.files import locked, require_space, write_whole
 from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.output import is_claimed
 
 _STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Squeeze, Recover, Relabel, Train)}
 
@@ -30,6 +31,7 @@ class Decision:
     needs: Needs | None = None
     """None if the stage will not run."""
     redo: bool = False
+    done: bool = False
 
 
 def execute(
@@ -52,7 +54,7 @@ def execute(
         with explained(), runtime.watch.listening(), _taking_over(recipe, decisions, runtime):
             for decision in pending:
                 # After the first, each stage reads its inputs from disk, where it had only been told what to expect.
-                stage = decision.stage if decision is pending[0] else type(decision.stage)(Inputs(recipe, inputs.data))
+                stage = decision.stage if decision is pending[0] else type(decision.stage)(Inputs(recipe, inputs))
                 runtime.watch.stop_if_asked()
                 with explained(stage.name):
                     _run(stage, decision.needs if stage is decision.stage else None, runtime)
@@ -73,7 +75,7 @@ def _decide(inputs: Inputs, names: Sequence[str], overwrite: bool) -> list[Decis
             stage.output.check_free([])
             raise stage.output.refusal(differences)
         if not differences and stage.is_done(thorough=alone):
-            decisions.append(Decision(stage, f"done, in {stage.folder}"))
+            decisions.append(Decision(stage, f"done, in {stage.folder}", done=True))
             continue
         needs = stage.prepare()
         stage.output.check_free(needs.files)
@@ -85,7 +87,7 @@ def _decide(inputs: Inputs, names: Sequence[str], overwrite: bool) -> list[Decis
 def _teacher_unneeded(stage: Stage) -> str | None:
     """A run with images and labels but no teacher, as a published one has, needs only its student."""
     recipe, inputs = stage.recipe, stage.inputs
-    if stage.name == "train" or inputs.teachers.available:
+    if stage.name == "train" or inputs.teachers.available or is_claimed(recipe.folder("squeeze")):
         return None
     if recipe.train.labels == "hard" and inputs.images_are_given:
         return "hard labels need no teacher"
@@ -123,7 +125,7 @@ def _taking_over(recipe: Recipe, decisions: list[Decision], runtime: Runtime) ->
 
     def take_over() -> None:
         # A stage that was killed between its manifest and its clean-up still has its claim.
-        untidy = [d.stage for d in decisions if d.verdict.startswith("done") and d.stage.output.claim()]
+        untidy = [d.stage for d in decisions if d.done and d.stage.output.claim()]
         if pending or untidy:
             locks.enter_context(locked(recipe.run_dir))
         for stage in [decision.stage for decision in pending] + untidy:

@@ -41,18 +41,24 @@ def _opened(file: io.BytesIO | str, name: str) -> Iterator[Image.Image]:
         raise Unreadable(f"{name} cannot be read: {error}") from None
 
 
+def _orientation(image: Image.Image) -> object:
+    """From the header alone, where PNG's own `getexif` would decode the image. Pillow turns a TIFF by itself."""
+    return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+
+
 def read_shape(path: str) -> tuple[int, int]:
     """The height and width that `decode` will give, from the header."""
     with _opened(path, path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
+        turned = _orientation(image) in (5, 6, 7, 8)
         return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def decode(data: bytes, name: str, channels: int) -> np.ndarray:
     """uint8 [height, width, channels]."""
     with _opened(io.BytesIO(data), name) as image:
+        if _orientation(image) != 1:
+            ImageOps.exif_transpose(image, in_place=True)
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
         return from_pillow(image, channels)
 
 

@@ -22,7 +22,6 @@ class RealData:
 
     def __init__(self, settings: Data, seed: int) -> None:
         self.settings, self._seed = settings, seed
-        self.warned: set[str] = set()
 
     @cached_property
     def listed_train(self) -> Source | None:

@@ -46,6 +46,8 @@ class Runtime:
                 wanted = bool(earlier.get("compile"))
         if wanted == "auto":
             wanted = compiling.repays(self.device, flops, steps)
+        if wanted:
+            torch.compiler.reset()  # Or, after a few students in one process, torch would stop compiling new ones.
         return replace(self, precision=precision, compile=bool(wanted) and compiling.compiler_works(self.device))
 
     def choices(self) -> dict[str, Any]:

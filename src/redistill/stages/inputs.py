@@ -35,9 +35,11 @@ class ExpectedImages(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, recipe: Recipe, data: RealData | None = None) -> None:
+    def __init__(self, recipe: Recipe, earlier: "Inputs | None" = None) -> None:
+        """The real data, and what the user has been told, carry over from an `earlier` stage of the same command."""
         self.recipe = recipe
-        self.data = data or RealData(recipe.data, recipe.seed)
+        self.data: RealData = earlier.data if earlier else RealData(recipe.data, recipe.seed)
+        self._told: set[str] = earlier._told if earlier else set()
         self.teachers = Teachers(recipe, self.data)
         self.expected_images: ExpectedImages | None = None
         self.expected_labels: tuple[Spec, Layout] | None = None
@@ -147,9 +149,13 @@ class Inputs:
             self.warn_once(f"validation has no images of {listed([source.classes[column] for column in absent])}")
         return source
 
+    def first_time(self, topic: str) -> bool:
+        is_new = topic not in self._told
+        self._told.add(topic)
+        return is_new
+
     def warn_once(self, text: str) -> None:
-        if text not in self.data.warned:
-            self.data.warned.add(text)
+        if self.first_time(text):
             warn(text)
 
 

@@ -24,9 +24,8 @@ def warn_if_near_chance(top1: float, classes: int) -> None:
 
 def check_teacher(inputs: Inputs, runtime: Runtime) -> None:
     """For a teacher that squeeze did not train, on whichever real images there are."""
-    if inputs.teachers.given is None or "teacher checked" in inputs.data.warned:
+    if inputs.teachers.given is None or not inputs.first_time("teacher check"):
         return
-    inputs.data.warned.add("teacher checked")
     card = inputs.teachers.card
     for source in _real_images(inputs):
         with suppress(RedistillError):  # A stage that needs these images will say what is wrong with them.

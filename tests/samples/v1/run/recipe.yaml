@@ -1,0 +1,125 @@
+# Saved by redistill. Every key is resolved, so this file gives the same run again.
+seed: 0
+data:
+  name: null
+  root: data
+  download: false
+  train: real
+  val: null
+  holdout: 0.1
+  image_size: auto
+  channels: auto
+  mean: auto
+  std: auto
+  val_crop: auto
+  skip_unreadable: false
+  cache_mb: auto
+teacher:
+  model: with-dropout
+  weights: null
+  ensemble: []
+squeeze:
+  optimizer: adamw
+  lr: 0.01
+  momentum: 0.9
+  weight_decay: 0.05
+  schedule: cosine
+  schedule_unit: step
+  slowdown: 1.0
+  warmup_epochs: 0.5
+  accumulation: 1
+  ema: 0.0
+  sync_batchnorm: false
+  val_every: auto
+  batch_size: 8
+  crop: resized
+  crop_scale: [0.5, 1.0]
+  padding: 4
+  flip: true
+  mix: none
+  mix_alpha: auto
+  repetitions: 1
+  input_repetition: 0.0
+  shuffle_tiles: 1
+  epochs: 4
+  init: null
+  label_smoothing: 0.0
+recover:
+  method: sre2l
+  ipc: 2
+  ipc_start: null
+  classes: null
+  iterations: 6
+  batch_size: 3
+  lr: 0.25
+  r_bn: 0.01
+  first_bn_multiplier: 10.0
+  tv_l2: 0.0
+  l2_scale: 0.0
+  crop_scale: [0.08, 1.0]
+  flip: true
+  jitter: auto
+  format: png
+  jpeg_quality: 95
+  folders: names
+  start: noise
+  optimise: true
+  statistics: global
+  curriculum: none
+  rounds: [1.0]
+  milestone: 1.0
+  residual: 0.5
+  tiles: auto
+  candidates: 300
+  candidate_crops: 5
+relabel:
+  codec: fp32
+  bytes_per_view: null
+  max_mb: null
+  temperature: 20.0
+  topk: auto
+  topk_rest: spread
+  exact_logits: auto
+  batch_size: 4
+  crop: resized
+  crop_scale: [0.08, 1.0]
+  padding: 4
+  flip: true
+  mix: cutmix
+  mix_alpha: auto
+  repetitions: 1
+  input_repetition: 0.0
+  shuffle_tiles: 2
+  epochs: 2
+  all_logits: false
+  teacher_mode: eval
+  teacher_group: null
+  shard_views: 12
+train:
+  optimizer: adamw
+  lr: 0.001
+  momentum: 0.9
+  weight_decay: 0.01
+  schedule: cosine
+  schedule_unit: epoch
+  slowdown: 1.0
+  warmup_epochs: 0.0
+  accumulation: 1
+  ema: 0.0
+  sync_batchnorm: false
+  val_every: auto
+  model: with-dropout
+  seed: null
+  epochs: null
+  labels: stored
+  loss: kl
+  temperature: 4.0
+  hard_weight: 0.0
+  reuse_epochs: false
+runtime:
+  device: cpu
+  precision: fp32
+  compile: auto
+  workers: auto
+  threads: 1
+  checkpoint_seconds: 300.0
