@@ -4,7 +4,7 @@ data:
 teacher:
   model: conv3
 squeeze:
-  epochs: 10
+  epochs: 7
   crop: pad
   padding: 2
   lr: 0.003

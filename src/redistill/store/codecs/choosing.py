@@ -39,8 +39,8 @@ def unpack_codec(data: bytes) -> Fitted | None:
         raise RedistillError(
             f"these labels use the codec {notes['codec']!r}, which this release lacks. Upgrade redistill."
         )
-    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-    return Fitted(CODECS[notes["codec"]](**notes["settings"], **arrays), notes["signal_lost"])
+    fields = notes["settings"] | {name: tensor.numpy() for name, tensor in tensors.items()}
+    return Fitted(CODECS[notes["codec"]](**fields), notes["signal_lost"])
 
 
 @dataclass(frozen=True)
