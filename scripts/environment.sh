@@ -3,6 +3,8 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export PYTHONPATH="$ROOT/src${PYTHONPATH:+:$PYTHONPATH}"
+# By default, SIGUSR1 kills torchrun and leaves its ranks running.
+TORCHRUN=(-m torch.distributed.run --signals-to-handle "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
 
 # Sets PYTHON to the active interpreter if it has everything, and otherwise to .venv, installing what is missing there.
 # The argument is an extra from pyproject.toml that "everything" includes, or empty.
@@ -33,8 +35,7 @@ prepare_environment() {
 redistill_on_all_gpus() {
     local ranks=${RANKS:-$("$PYTHON" -c 'import torch; print(torch.cuda.device_count())')}
     if [ "$ranks" -gt 1 ]; then
-        export TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
-        exec "$PYTHON" -m torch.distributed.run --standalone --nproc-per-node "$ranks" -m redistill "$@"
+        exec "$PYTHON" "${TORCHRUN[@]}" --standalone --nproc-per-node "$ranks" -m redistill "$@"
     fi
     exec "$PYTHON" -m redistill "$@"
 }

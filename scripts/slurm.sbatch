@@ -15,9 +15,8 @@ set -euo pipefail
 source "${REDISTILL_CLONE:-$SLURM_SUBMIT_DIR}/scripts/environment.sh"  # Slurm runs a copy of this file, from elsewhere.
 prepare_environment ""
 
-export TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-srun "$PYTHON" -m torch.distributed.run --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS:-gpu}" \
+srun "$PYTHON" "${TORCHRUN[@]}" --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS:-gpu}" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "${hosts%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))" \
     -m redistill run "$@" &
 step=$!
