@@ -75,7 +75,7 @@ class Bench:
 
     def __init__(self, case: Case, recipe: Recipe, folder: Path) -> None:
         self.case, self.folder = case, folder
-        self.runtime = Runtime.start(recipe.runtime).for_job(*case.job, {})
+        self.runtime = Runtime.start(recipe.runtime)
         self.device, kind = self.runtime.device, self.runtime.device.type
         (self.recover_rows, self.rows), self.steps = case.rows[kind], case.steps[kind]
         self.workers = 0 if kind == "cpu" else min(16, hardware.cores() - 1)  # The baseline's.
@@ -210,6 +210,7 @@ def _run(way: Step, device: torch.device) -> tuple[float, int]:
 
 
 def measure(bench: Bench, stage: str, rounds: int) -> dict:
+    bench.runtime = bench.runtime.for_job(stage, *bench.case.job, {})
     ways = dict(zip(("baseline", "ours", "floor", "other floor"), getattr(bench, stage)(), strict=False))
     times, peaks, first = {name: [] for name in ways}, {name: [] for name in ways}, {}
     threads, runs = torch.get_num_threads(), 10 if stage == "replay" else 1
@@ -277,7 +278,6 @@ def main() -> None:
     for precision in dict.fromkeys(["fp32"] * (runtime.device.type == "cpu") + [runtime.precision]):
         for case in (case for case in CASES if case.model in arguments.models):
             with tempfile.TemporaryDirectory() as folder:
-                torch.compiler.reset()
                 bench = Bench(case, changed(recipe, {"runtime.precision": precision}), Path(folder))
                 for stage in arguments.stages:
                     rows.append(measure(bench, stage, max(2, arguments.rounds)))

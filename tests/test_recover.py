@@ -79,7 +79,7 @@ def test_the_loss_and_its_gradient_match_the_formula(name):
 
 
 def test_the_compiled_loss_matches_too(capsys):
-    runtime = cpu_runtime(compile=True).for_job(0, 0, {})
+    runtime = cpu_runtime(compile=True).for_job("recover", 0, 0, {})
     if not runtime.compile:
         pytest.skip("needs a C++ compiler")
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(True), nn.Flatten(), nn.Linear(512, 3))

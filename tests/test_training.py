@@ -120,9 +120,10 @@ def test_auto_picks_bf16_only_with_the_hardware_and_keeps_its_choice(monkeypatch
         runtime = cpu_runtime(precision="auto")
         assert runtime.precision == ("bf16" if has else "fp32")
     earlier = replace(runtime, precision="fp32").choices()
-    assert runtime.for_job(1e20, 10**6, earlier).choices() == earlier
-    assert runtime.for_job(1e9, 10, {**earlier, "hardware": "another"}).choices()["precision"] == "bf16"
-    assert not runtime.for_job(1e9, 10, {}).compile
+    assert runtime.for_job("recover", 1e20, 10**6, earlier).choices() == earlier
+    assert runtime.for_job("recover", 1e9, 10, {**earlier, "hardware": "another"}).choices()["precision"] == "bf16"
+    assert not runtime.for_job("recover", 1e9, 10, {}).compile
+    assert not replace(runtime, precision="fp32").for_job("train", 1e20, 10**6, {}).compile
 
 
 def test_epochs_are_reused_only_on_request_in_a_fresh_order(cli, refused, run_dir):

@@ -148,7 +148,7 @@ def _taking_over(recipe: Recipe, decisions: list[Decision], runtime: Runtime) ->
 def _run(stage: Stage, needs: Needs | None, runtime: Runtime) -> None:
     recipe, ranks = stage.recipe, runtime.ranks
     needs = needs or stage.prepare()
-    runtime = runtime.for_job(needs.flops, needs.steps, stage.output.earlier_choices())
+    runtime = runtime.for_job(stage.name, needs.flops, needs.steps, stage.output.earlier_choices())
     ranks.gather(None)
     ranks.from_first(lambda: stage.output.begin(needs.files, runtime.choices()))
     where = f"{runtime.device.type}{f' x {ranks.size}' * (ranks.size > 1)}"

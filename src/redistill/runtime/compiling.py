@@ -15,8 +15,10 @@ _WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 2e16}
 _WORTHWHILE_CUDA_STEPS = 30_000  # Small networks wait on kernel launches, whatever their arithmetic.
 
 
-def repays(device: torch.device, flops: float, steps: int) -> bool:
-    """A function of the job's size alone, so that every rank and every restart chooses alike."""
+def repays(device: torch.device, precision: str, stage: str, flops: float, steps: int) -> bool:
+    """A function of the job alone, so that every rank and every restart chooses alike."""
+    if device.type == "cpu" and precision == "fp32" and stage in ("squeeze", "train"):
+        return False  # Convolutions take most of such a step, and compiled BatchNorm is no faster than torch's own.
     return flops >= _WORTHWHILE_FLOPS[device.type] or (device.type == "cuda" and steps >= _WORTHWHILE_CUDA_STEPS)
 
 

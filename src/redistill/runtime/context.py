@@ -36,7 +36,7 @@ class Runtime:
             raise RedistillError(f"{hardware.describe(device)} has no bf16. Set runtime.precision=auto.")
         return cls(settings, device, join(device), Watch(settings.checkpoint_seconds), precision)
 
-    def for_job(self, flops: float, steps: int, earlier: dict[str, Any]) -> "Runtime":
+    def for_job(self, stage: str, flops: float, steps: int, earlier: dict[str, Any]) -> "Runtime":
         """Settle each `auto` for one stage. A stage that resumes on the same hardware keeps its `earlier` choices."""
         precision, wanted = self.precision, self.settings.compile
         if earlier.get("hardware") == hardware.describe(self.device):
@@ -45,7 +45,7 @@ class Runtime:
             if wanted == "auto":
                 wanted = bool(earlier.get("compile"))
         if wanted == "auto":
-            wanted = compiling.repays(self.device, flops, steps)
+            wanted = compiling.repays(self.device, precision, stage, flops, steps)
         if wanted:
             torch.compiler.reset()  # Or, after a few students in one process, torch would stop compiling new ones.
         return replace(self, precision=precision, compile=bool(wanted) and compiling.compiler_works(self.device))
