@@ -22,6 +22,7 @@ SAVERS = {
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "wider indents": lambda text: text.replace("\n  ", "\n    ").encode(),
+    "no-break spaces": lambda text: text.replace("\n  ", "\n\xa0\xa0").replace("base: ", "base:\xa0").encode(),
     "document marker": lambda text: f"---\n{text}".encode(),
 }
 
@@ -86,6 +87,7 @@ def test_a_keys_type_decides_how_its_text_is_read(key, text, meant):
         ("base: r.yaml\n", ["cycle"]),
         ("base: nowhere\n", ["line 1", "nowhere", "quickstart"]),
         ("seed: !!python/object/apply:os.getpid []\n", ["line 1", "tag"]),
+        ("```yaml\nseed: 1\n```\n", ["line 1", "Markdown"]),
         ("- 1\n", ["key: value"]),
         ("", ["empty"]),
         ("data:\n  train: caf\xe9\n".encode("latin-1"), ["line 2", "UTF-8"]),
@@ -152,6 +154,14 @@ def test_any_text_for_any_key_loads_or_is_refused(key, text):
         assert key in read(f"{key}: {text}").flat() or key in ("base", "data")
     with suppress(RedistillError):
         load_recipe("custom", None, [layer([read_assignment(f"{key}={text}")], "--set")])
+
+
+def test_names_survive_a_terminal_that_cannot_show_them(config):
+    read("data:\n  train: Zoë\xa0B\n")
+    assert "Zoë" in wait(start("-m", "redistill", "recipes", "r.yaml", PYTHONIOENCODING="ascii"))
+    assert load_recipe("r.yaml").data.train == Path("Zoë\xa0B")
+    command = ["-m", "redistill", "run", "--config", config, "--run-dir", "Zoë"]
+    assert "Zo\\xeb/student" in wait(start(*command, PYTHONIOENCODING="ascii"))
 
 
 def test_help_and_a_refused_recipe_do_not_import_torch():

@@ -1,8 +1,10 @@
 """What each command does. Each imports what it needs when it runs, after the recipe has been checked."""
 
 import argparse
+import io
 import json
 import shlex
+import sys
 from collections.abc import Callable
 
 from redistill.cli import upstream
@@ -64,6 +66,8 @@ def _recipes(options: argparse.Namespace) -> None:
     from redistill.recipe.loading import find_recipe, load_recipe, shipped_recipes
     from redistill.recipe.saving import to_yaml
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # People redirect this into a recipe, which is read as UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8")
     if options.name is None:
         for name, path in shipped_recipes().items():
             print(f"{name:26}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")

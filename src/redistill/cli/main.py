@@ -1,5 +1,6 @@
 """Entry points, and how a failure reaches the user."""
 
+import io
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ _RANK_0_HEAD_START_SECONDS = 5
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for what the user can mend, or 128 + the number of the signal that stopped it."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         with explained():

@@ -1,6 +1,7 @@
 """YAML as people save it, read into dotted keys. Values stay text, and nothing is ever constructed from a tag."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from redistill.errors import RedistillError
 MAX_BYTES = 1 << 20
 _MAX_NODES = 50_000
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "int", "float", "bool", "null")}
+# Text copied from a web page has no-break spaces. Those in a line's indent, key and colon cannot be part of a value.
+_BEFORE_VALUE = re.compile(r"^[ \xa0]*([\w.]+[ \xa0]*:[ \xa0]*)?", re.MULTILINE)
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -34,7 +37,7 @@ def read_file(path: Path) -> dict[str, Entry]:
     if len(raw) > MAX_BYTES:
         raise RedistillError(f"{path} is over 1 MB, so it is not a recipe. Check the path given to --config.")
     reader = _Reader(str(path), lines=True)
-    root = reader.compose(_decode(raw, path))
+    root = reader.compose(_BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), _decode(raw, path)))
     if root is None:
         raise RedistillError(f"{path} is empty. Start from a shipped recipe: redistill recipes custom")
     if not isinstance(root, yaml.MappingNode):
@@ -81,6 +84,8 @@ class _Reader:
             problem = ", ".join(part for part in (error.context, error.problem) if part)
             if "'\\t'" in problem:
                 problem = "YAML allows no tab here. Use spaces"
+            elif "'`'" in problem:
+                problem = "a backtick is not YAML. Remove the Markdown fence"
             elif "escape" in problem:
                 problem += ". Put a path with backslashes in single quotes"
             raise RedistillError(f"{self.at(line)}: {problem}") from None
