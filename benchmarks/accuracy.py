@@ -22,7 +22,8 @@ from redistill.store.report import Report
 from redistill.tools import pictures
 from redistill.tools.evaluation import seeded_students
 
-RDED_PROTOCOL = {"relabel.batch_size": 50, "relabel.crop": "none", "train.lr": 0.001, "train.slowdown": 2}
+RDED_PROTOCOL = {"relabel.batch_size": 50, "relabel.crop": "none", "train.optimizer": "adamw", "train.lr": 0.001}
+RDED_PROTOCOL |= {"train.weight_decay": 0.01, "train.schedule": "cosine", "train.slowdown": 2}
 ROWS = {
     "random": {"recover.method": "random"},
     "rded": {"recover.method": "rded"},

@@ -19,5 +19,9 @@ relabel:
   crop_scale: [0.5, 1.0]
 train:
   model: conv3
-  lr: 0.002
+  optimizer: muon
+  lr: 0.012
+  momentum: 0.85
+  weight_decay: 0.1
+  schedule: linear
   temperature: 20

@@ -45,7 +45,12 @@ def assert_on_and_close(device, result, on_cpu):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "settings", [Train(labels="hard"), Train(accumulation=2, ema=0.9), Train(loss="mse", hard_weight=1)]
+    "settings",
+    [
+        Train(labels="hard", optimizer="muon"),
+        Train(accumulation=2, ema=0.9),
+        Train(loss="mse", hard_weight=1),
+    ],
 )
 @pytest.mark.parametrize("capacity", [0, 10**6])
 def test_a_step_of_squeeze_or_train(finished, store, device, settings, capacity):

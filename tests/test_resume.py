@@ -12,6 +12,7 @@ from redistill.cli.main import main
 from redistill.runtime.metrics import Monitor
 
 CHANGES = {"train.model": "with-dropout", "train.ema": 0.5, "recover.method": "fadrm", "recover.iterations": 8}
+CHANGES |= {"train.optimizer": "muon"}
 
 
 @pytest.fixture(scope="module")

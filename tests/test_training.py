@@ -13,7 +13,8 @@ from redistill.recipe.schema import Train
 from redistill.stages.train import replay_keys
 from redistill.training.learner import Learner
 from redistill.training.losses import student_loss
-from redistill.training.optimiser import learning_rate
+from redistill.training.muon import orthogonalised
+from redistill.training.optimiser import learning_rate, make_optimizer
 
 
 @pytest.fixture
@@ -43,6 +44,34 @@ def test_schedules_match_their_formulas():
     assert lr(40, schedule_unit="step") == pytest.approx(1)
     assert lr(29, schedule="linear") == 1.5
     assert lr(4, schedule="constant", warmup_epochs=1) == 1
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.manual_seed(0)), full_matrices=False)
+    inner = left.T @ orthogonalised(left * torch.logspace(-5, -3, 6) @ right) @ right.T
+    torch.testing.assert_close(inner, inner.diag().diag(), rtol=0, atol=1e-3)
+    assert inner.diag().min() > 0.65 and inner.diag().max() < 1.25
+
+
+def test_muon_matches_torchs_on_hidden_weights_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Linear(8, 3))
+    start = [parameter.detach().clone() for parameter in ours.parameters()]
+    plain = [torch.nn.Parameter(tensor.clone().flatten(1) if tensor.ndim > 1 else tensor.clone()) for tensor in start]
+    optimizers = [
+        make_optimizer(ours, Train(optimizer="muon", lr=0.1, weight_decay=0.5), torch.device("cpu")),
+        torch.optim.Muon(plain[:1], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([{"params": plain[2:3], "weight_decay": 0.5}, {"params": plain[1::2]}], 0.1, weight_decay=0),
+    ]
+    for _ in range(3):
+        for one, other in zip(ours.parameters(), plain, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone().view_as(other)
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, first in zip(ours.parameters(), plain, start, strict=True):
+        assert (one - other.view_as(one)).norm() < 0.03 * (one - first).norm()  # torch's computes in bf16.
 
 
 @pytest.mark.parametrize("accumulation", [1, 3, 9])

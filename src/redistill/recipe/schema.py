@@ -103,7 +103,7 @@ class Augmentation(Section):
 class Optimisation(Section):
     """How a network is trained."""
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: Positive = 0.001
     momentum: Fraction = 0.9
     weight_decay: Weight = 0.01

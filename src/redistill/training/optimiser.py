@@ -6,18 +6,25 @@ import torch
 from torch import nn
 
 from redistill.recipe.schema import Optimisation
+from redistill.training.muon import Muon
 
 
 def make_optimizer(model: nn.Module, settings: Optimisation, device: torch.device) -> torch.optim.Optimizer:
     """Biases and norms get no weight decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = [parameter for parameter in trained if parameter.ndim > 1]
     groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": weights, "weight_decay": settings.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     fused = device.type in ("cpu", "cuda")
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
+    if settings.optimizer == "muon":
+        # The classifier, which comes last, and a transformer's tokens and positions are left to AdamW.
+        hidden = {weight: None for weight in weights[:-1] if len(weight) > 1}
+        split = [groups[0] | {"params": part} for part in ([*hidden], [w for w in weights if w not in hidden])]
+        return Muon([*split, groups[1]], settings.lr, settings.momentum, fused)
     return torch.optim.AdamW(groups, settings.lr, fused=fused)
 
 
