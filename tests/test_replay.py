@@ -1,10 +1,11 @@
 import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
 import torchvision.transforms.functional as TF
-from support import make_images, plain_teacher, student
+from support import make_images, plain_teacher, replayed, student
 from torch.utils.data import DataLoader, default_collate
 from torchvision.datasets import ImageFolder
 
@@ -37,6 +38,17 @@ def test_the_teacher_gives_the_stored_logits_on_replayed_batches(relabelled, fin
             assert torch.equal(batch.targets, targets[batch.indices])
         orders.append(torch.cat([batch.indices for batch in batches]).tolist())
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(15)) and orders[0] != orders[1]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_large_set_is_cached_as_workers_read_it(run_dir, monkeypatch, context):
+    expected = replayed(run_dir / "images", run_dir / "labels")["images"]
+    monkeypatch.setattr("redistill.data.cache._QUICK_TO_DECODE", 0)
+    loader = redistill.replay(run_dir / "images", run_dir / "labels", workers=1, multiprocessing_context=context)
+    assert len(list(loader)) == 3
+    shutil.rmtree(run_dir / "images")
+    loader.set_epoch(loader.epochs - 1)
+    assert torch.equal(torch.cat([batch.images for batch in loader]), expected)
 
 
 def test_our_data_set_serves_upstreams_loop(relabelled, finished):

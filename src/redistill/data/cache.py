@@ -1,5 +1,7 @@
 """Images decoded once, as uint8, up to a capacity. The rest are read from their source when needed."""
 
+import math
+import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,6 +12,8 @@ from redistill.data.rows import load_rows
 from redistill.data.source import Source
 from redistill.errors import RedistillError
 from redistill.runtime.hardware import memory_bytes
+
+_QUICK_TO_DECODE = 4096  # images
 
 
 def capacity_bytes(cache_mb: float | str) -> int:
@@ -89,3 +93,52 @@ class ImageCache:
     def _cached(self, index: int) -> np.ndarray:
         start, stop = self._offsets.numpy()[index : index + 2]
         return self._pixels.numpy()[start:stop].reshape(*self._shapes.numpy()[index], self.channels)
+
+
+class LazyCache(ImageCache):
+    """Keeps each image of the first one's size when it is first read, so that nothing waits for the whole set.
+
+    Its memory is shared with a loader's workers. Two that decode the same image write the same bytes.
+    """
+
+    def __init__(self, source: Source, channels: int, capacity: int) -> None:
+        super().__init__(source, channels, 0)
+        shape = (*self.first_shape, channels)
+        self.count = min(len(source), capacity // math.prod(shape))
+        self._pixels, self._held = _shared_zeros(self.count, *shape), _shared_zeros(self.count)
+
+    def as_one_tensor(self) -> torch.Tensor | None:
+        return self._pixels if self.complete and self._held.numpy().all() else None
+
+    def _holds(self, indices: np.ndarray) -> np.ndarray:
+        held = indices < self.count
+        held[held] = self._held.numpy()[indices[held]]
+        return held
+
+    def shapes(self, indices: np.ndarray) -> np.ndarray:
+        shapes, absent = np.tile(self.first_shape, (len(indices), 1)), ~self._holds(indices)
+        shapes[absent] = self.source.shapes(indices[absent])
+        return shapes
+
+    def images(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        distinct, pixels = np.unique(indices), self._pixels.numpy()
+        held = self._holds(distinct)
+        yield from ((index, pixels[index]) for index in distinct[held].tolist())
+        rest = distinct[~held]
+        for index, image in zip(rest.tolist(), self.source.read(rest, self.channels), strict=True):
+            if index < self.count and image.shape[:2] == self.first_shape:
+                pixels[index] = image
+                self._held[index] = 1
+            yield index, image
+
+
+def _shared_zeros(*shape: int) -> torch.Tensor:
+    """uint8. An anonymous mapping, unlike torch's shared memory, is not limited by a container's small /dev/shm."""
+    size = math.prod(shape)
+    return torch.frombuffer(mmap.mmap(-1, max(1, size)), dtype=torch.uint8)[:size].view(shape)
+
+
+def quick_cache(source: Source, channels: int, capacity: int) -> ImageCache:
+    """A cache that is ready at once, unless the images are many and of mixed sizes."""
+    lazy = len(source) > _QUICK_TO_DECODE and len(np.unique(source.shapes(source.spread(64)), axis=0)) == 1
+    return (LazyCache if lazy else ImageCache)(source, channels, capacity)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from redistill.data.cache import ImageCache
+from redistill.data.cache import ImageCache, quick_cache
 from redistill.data.folder import FolderSource
 from redistill.loading.views import Views
 from redistill.store.labels import LabelStore
@@ -22,5 +22,6 @@ def stored_views(
     store: LabelStore, images: FolderSource, cache_bytes: int, device: torch.device, part: tuple[int, int] = (0, 1)
 ) -> Views:
     preprocessing = store.layout.teacher.preprocessing
-    cache = ImageCache(images, preprocessing.channels, cache_bytes)
+    # A GPU waits for all the images, and then holds them itself.
+    cache = (quick_cache if device.type == "cpu" else ImageCache)(images, preprocessing.channels, cache_bytes)
     return Views(cache, images.targets, store, preprocessing, device, part)
