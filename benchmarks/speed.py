@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -242,6 +243,18 @@ def measure(bench: Bench, stage: str, rounds: int) -> dict:
     }
 
 
+def profile(bench: Bench, stage: str) -> str:
+    """The operators that take most of our step."""
+    bench.runtime = bench.runtime.for_job(stage, *bench.case.job, {})
+    ours = getattr(bench, stage)()[1]
+    with bench.runtime.tuned():
+        ours()
+        with torch.profiler.profile() as profiler:
+            ours()
+    times = Counter({event.key: event.self_cpu_time_total for event in profiler.key_averages()})
+    return f"{stage}, {bench.case.model}: " + ", ".join(f"{k} {t / times.total():.0%}" for k, t in times.most_common(6))
+
+
 def as_line(row: dict) -> str:
     def timing(name: str) -> str:
         return f"{1000 * row[f'{name}_s']:.4g} ± {row[f'{name}_spread']:.0%}" if row[f"{name}_s"] else ""
@@ -267,6 +280,7 @@ def main() -> None:
         "--models", nargs="+", choices=[case.model for case in CASES], default=[case.model for case in CASES]
     )
     parser.add_argument("--compile", choices=["auto", "true", "false"], default="auto")
+    parser.add_argument("--profile", action="store_true", help="print where our time goes, in place of the rows")
     arguments = parser.parse_args()
     recipe = load_recipe("imagenet1k-sre2l", None, {"runtime.compile": arguments.compile})
     runtime = Runtime.start(recipe.runtime)
@@ -280,6 +294,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 bench = Bench(case, changed(recipe, {"runtime.precision": precision}), Path(folder))
                 for stage in arguments.stages:
+                    if arguments.profile:
+                        print(profile(bench, stage), flush=True)
+                        continue
                     rows.append(measure(bench, stage, max(2, arguments.rounds)))
                     print(as_line(rows[-1]), flush=True)
     if arguments.json:

@@ -119,6 +119,7 @@ def test_each_shipped_recipe_runs_for_a_step_on_made_up_data(cli, tmp_path, name
         "squeeze.epochs": 1,
         "recover.iterations": 4,
         "recover.ipc": 1,
+        "relabel.bytes_per_view": recipe.relabel.bytes_per_view and 200,  # Three views must pay for a whole header.
         "relabel.epochs": 1,
         "recover.classes": None,
     }
