@@ -4,10 +4,14 @@ data:
 teacher:
   model: conv3
 squeeze:
-  epochs: 7
+  epochs: 3
+  batch_size: 128
   crop: pad
   padding: 2
-  lr: 0.003
+  optimizer: muon
+  lr: 0.012
+  schedule: linear
+  warmup_epochs: 0.1
 recover:
   ipc: 10
   iterations: 1000
