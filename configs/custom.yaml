@@ -5,10 +5,11 @@ data:
 teacher:
   model: convnet
 recover:
+  method: best
   ipc: 10
   iterations: 300
   lr: 0.1
-  r_bn: 1.0
+  r_bn: 1.0 # this and the next are for the other methods
   crop_scale: null
 relabel:
   epochs: 300

@@ -14,6 +14,7 @@ from redistill.fetcher import BatchKey
 from redistill.loading.views import Views
 from redistill.methods.groups import Group
 from redistill.methods.method import Method
+from redistill.methods.starts import RealImages
 from redistill.models.teacher import Labeller
 from redistill.recipe.schema import METHODS, Augmentation, Recover, Train
 from redistill.store.labels import LabelStore
@@ -62,10 +63,12 @@ def test_a_step_of_squeeze_or_train(finished, store, device, settings, capacity)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_step_of_recover(finished, store, device):
+@pytest.mark.parametrize("settings", [Recover(tv_l2=0.1, l2_scale=0.1), Recover(loss="regression", views="own")])
+def test_a_step_of_recover(data, finished, store, device, settings):
     def step(runtime):
-        settings, preprocessing = Recover(tv_l2=0.1, l2_scale=0.1), store.layout.teacher.preprocessing
-        method = Method(settings, lambda: [plain_teacher(finished)], None, preprocessing, 0, 3, runtime)
+        preprocessing = store.layout.teacher.preprocessing
+        real = RealImages(FolderSource(data / "train"), [0, 1, 2], preprocessing, 0, runtime.device)
+        method = Method(settings, lambda: [plain_teacher(finished)], real, preprocessing, 0, 3, runtime)
         return method.synthesis(Group((0, 1, 2), range(1))).step(0)
 
     assert_on_and_close(device, step(on(device)), step(on("cpu")))

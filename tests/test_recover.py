@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import redistill
 from redistill.data.folder import FolderSource
 from redistill.methods import schedules, starts
 from redistill.methods.groups import Group, make_groups
-from redistill.methods.losses import Objective
+from redistill.methods.inversion import Inversion
 from redistill.methods.method import class_moments
 from redistill.methods.synthesis import Synthesis
 from redistill.models.card import Preprocessing
@@ -61,14 +62,13 @@ def plain_loss(model, x, targets, settings):
 def objective_of(model, settings, runtime, rows=6):
     observed = Observed(copy.deepcopy(model), torch.zeros(2, 3, 16, 16))
     speed_up_stem(observed.model)
-    return Objective(observed, settings, rows, runtime), observed.running()
+    return partial(Inversion(observed, settings, rows, runtime), targets=torch.arange(6) % 3, wanted=observed.running())
 
 
 def assert_matches_formula(model, runtime):
     settings, targets = Recover(r_bn=0.05, tv_l2=1e-3, l2_scale=1e-2), torch.arange(6) % 3
     x = torch.randn(6, 3, 16, 16).contiguous(memory_format=torch.channels_last).requires_grad_()
-    objective, wanted = objective_of(model, settings, runtime)
-    ours, plain = objective(x, targets, wanted)[0], plain_loss(model, x, targets, settings)
+    ours, plain = objective_of(model, settings, runtime)(x)[0], plain_loss(model, x, targets, settings)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(plain, x), rtol=1e-3, atol=1e-6)
 

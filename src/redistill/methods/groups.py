@@ -7,6 +7,7 @@ from typing import NamedTuple
 from redistill.models.card import Classes
 from redistill.recipe.schema import Recover
 
+_REGRESSION_CLASSES = 10
 _SAFE_FOLDER = re.compile(r"[^./\\:*?\"<>|\0_@$][^/\\:*?\"<>|\0]{0,79}(?<![. ])")
 
 
@@ -27,9 +28,13 @@ class Group(NamedTuple):
 def make_groups(settings: Recover, classes: Sequence[int], ipc: int) -> list[Group]:
     """Consecutive classes at one slot, as in SRe2L, or at several if a batch has room.
 
-    Class-wise methods take one class.
+    Class-wise methods take one class. Regression takes a few, so that a class's images can complement each other.
     """
-    width = 1 if settings.statistics == "class" or not settings.optimise else min(settings.batch_size, len(classes))
+    width = min(settings.batch_size, len(classes))
+    if settings.optimise and settings.loss == "regression":
+        width = min(width, _REGRESSION_CLASSES)
+    elif settings.statistics == "class" or not settings.optimise:
+        width = 1
     depth, first = settings.batch_size // width, settings.ipc_start or 0
     return [
         Group(tuple(classes[start : start + width]), range(max(slot, first), min(slot + depth, ipc)))

@@ -1,17 +1,20 @@
 """A method: a start, losses and a schedule, put together as the recipe says."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
-from redistill.methods import schedules, starts
+from redistill.methods import inversion, regression, schedules, starts
+from redistill.methods.candidates import Candidates
 from redistill.methods.groups import Group
-from redistill.methods.losses import Objective
 from redistill.methods.starts import RealImages
-from redistill.methods.synthesis import Synthesis
+from redistill.methods.synthesis import Objective, Synthesis
 from redistill.models.card import Preprocessing
+from redistill.models.features import Embedder
+from redistill.models.folding import fold_norms
 from redistill.models.statistics import Moments, Observed
 from redistill.models.stem import speed_up_stem
 from redistill.models.teacher import Labeller, example_for, frozen, place
@@ -21,11 +24,15 @@ from redistill.runtime.context import Runtime
 
 
 def needs_real_images(settings: Recover) -> bool:
-    return settings.start != "noise" or (settings.optimise and settings.statistics == "class")
+    return settings.start != "noise" or (settings.optimise and (settings.statistics == "class" or _regresses(settings)))
 
 
 def needs_batchnorm(settings: Recover) -> bool:
-    return settings.optimise and settings.r_bn > 0
+    return settings.optimise and settings.loss == "inversion" and settings.r_bn > 0
+
+
+def _regresses(settings: Recover) -> bool:
+    return settings.optimise and settings.loss == "regression"
 
 
 @torch.no_grad()
@@ -59,13 +66,31 @@ class Method:
         self._settings, self._teachers, self._real, self._preprocessing = settings, teachers, real, preprocessing
         self._seed, self._runtime = seed, runtime
         self._patches: dict[int, np.ndarray] = {}
-        self._objectives = []
-        for model in teachers() if settings.optimise else []:
-            observed = Observed(frozen(model), example_for(preprocessing))
-            if runtime.device.type == "cpu":
-                speed_up_stem(observed.model)
-            place(observed, runtime.device)
-            self._objectives.append(Objective(observed, settings, rows, runtime))
+        self.loss_names = regression.LOSS_NAMES if _regresses(settings) else inversion.LOSS_NAMES
+        self._inversions, self._regressions = [], []
+        if settings.optimise and settings.loss == "inversion":
+            self._inversions = [inversion.Inversion(self._observed(m), settings, rows, runtime) for m in teachers()]
+        if _regresses(settings) or settings.start == "spanning":
+            assert real is not None
+            embedders = [self._embedder(model) for model in teachers()]
+            self._candidates = Candidates(real, embedders, settings, runtime)
+            self._regressions = [regression.Regression(embedder, rows, runtime) for embedder in embedders]
+
+    def _observed(self, model: nn.Module) -> Observed:
+        observed = Observed(frozen(model), example_for(self._preprocessing))
+        self._make_fast(observed)
+        return observed
+
+    def _embedder(self, model: nn.Module) -> Embedder:
+        fold_norms(frozen(model), example_for(self._preprocessing))
+        embedder = Embedder(model, example_for(self._preprocessing))
+        self._make_fast(embedder)
+        return embedder
+
+    def _make_fast(self, teacher: Observed | Embedder) -> None:
+        if self._runtime.device.type == "cpu":
+            speed_up_stem(teacher.model)
+        place(teacher, self._runtime.device)
 
     def survey(self, classes: Sequence[int]) -> None:
         """Select the real patches of `classes`, if the start needs them. All ranks call this, and share the work."""
@@ -89,14 +114,21 @@ class Method:
         assert self._real is not None
         if self._settings.start == "real":
             return starts.real_start(group, self._real)
+        if self._settings.start == "spanning":
+            return starts.patch_start(group, self._real, self._candidates.spanning(group.classes, group.slots.stop), 1)
         tiles = schedules.tiles(self._settings, self._preprocessing.image_size)
         return starts.patch_start(group, self._real, self._patches, tiles)
 
     def synthesis(self, group: Group) -> Synthesis:
-        teachers = [(objective, self._wanted(objective.teacher, group)) for objective in self._objectives]
-        return Synthesis(
-            group, self.start(group), teachers, self._settings, self._preprocessing, self._seed, self._runtime
-        )
+        start, objectives = self.start(group), self._objectives(group)
+        return Synthesis(group, start, objectives, self._settings, self._preprocessing, self._seed, self._runtime)
+
+    def _objectives(self, group: Group) -> list[Objective]:
+        if _regresses(self._settings):
+            embeddings = self._candidates.embeddings(group.classes)
+            return [partial(loss, real=real) for loss, real in zip(self._regressions, embeddings, strict=True)]
+        targets = torch.tensor([index for index, _ in group.members()], device=self._runtime.device)
+        return [partial(loss, targets=targets, wanted=self._wanted(loss.teacher, group)) for loss in self._inversions]
 
     def _wanted(self, teacher: Observed, group: Group) -> Moments:
         if self._settings.statistics == "global" or not teacher.taps:

@@ -8,15 +8,16 @@ _SMALL_SIDE = 64
 
 
 def learning_rate(settings: Recover, step: int) -> float:
-    return settings.lr * (1 + math.cos(math.pi * step / settings.iterations)) / 2
+    return settings.lr * settings.lr_scale * (1 + math.cos(math.pi * step / settings.iterations)) / 2
 
 
 def crop_scale(settings: Recover, step: int) -> tuple[float, float] | None:
     """CDA's curriculum: the smallest crop starts as large as the largest, and shrinks until the milestone."""
     progress = step / (settings.milestone * settings.iterations)
-    if settings.crop_scale is None or settings.curriculum == "none" or progress >= 1:
-        return settings.crop_scale
-    smallest, largest = settings.crop_scale
+    scale = settings.own_crop_scale if settings.views == "own" else settings.crop_scale
+    if scale is None or settings.curriculum == "none" or progress >= 1:
+        return scale
+    smallest, largest = scale
     left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "step": 1.0}[settings.curriculum]
     return smallest + (largest - smallest) * left, largest
 

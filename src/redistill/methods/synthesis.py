@@ -1,22 +1,34 @@
 """The optimisation of one group of images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from redistill.data.planner import resized_crops
 from redistill.data.sampler import random_state
 from redistill.methods import schedules
 from redistill.methods.groups import Group
-from redistill.methods.losses import Objective
 from redistill.methods.starts import resized
 from redistill.models.card import Preprocessing
-from redistill.models.statistics import Moments
 from redistill.recipe.schema import Recover
-from redistill.runtime.context import Runtime
+from redistill.runtime.context import Runtime, to_device
 from redistill.store.checkpoints import load_checkpoint, save_checkpoint
+
+Objective = Callable[[torch.Tensor], torch.Tensor]
+"""From views to losses, of which the first is minimised."""
+
+
+def own_crops(images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray) -> torch.Tensor:
+    """Each square image's own box, enlarged to its size, in one differentiable call."""
+    top, left, height, width = boxes.T / images.shape[-1]
+    zero = np.zeros(len(boxes))
+    maps = [[np.where(flips, -width, width), zero, 2 * left + width - 1], [zero, height, 2 * top + height - 1]]
+    affine = to_device(np.array(maps, np.float32).transpose(2, 0, 1).copy(), images.device)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 class Synthesis:
@@ -24,19 +36,15 @@ class Synthesis:
         self,
         group: Group,
         start: torch.Tensor,
-        teachers: Sequence[tuple[Objective, Moments]],
+        objectives: Sequence[Objective],
         settings: Recover,
         preprocessing: Preprocessing,
         seed: int,
         runtime: Runtime,
     ) -> None:
-        """`start`: normalised [rows, channels, side, side].
-
-        `teachers` take turns, each with the moments that it wants.
-        """
-        self._start, self._teachers, self._settings = start, teachers, settings
+        """`start`: normalised [rows, channels, side, side]. `objectives`: one for each teacher; they take turns."""
+        self._start, self._objectives, self._settings = start, objectives, settings
         self._key = (seed, "recover", group.classes[0], group.slots.start)
-        self._targets = torch.tensor([index for index, _ in group.members()], device=runtime.device)
         self._sides = schedules.round_sides(settings, preprocessing.image_size)
         mean, std = preprocessing.tensors(runtime.device)
         self._black, self._white = -mean / std, (1 - mean) / std
@@ -48,10 +56,15 @@ class Synthesis:
         self._optimizer = torch.optim.Adam([self.images], self._settings.lr, (0.5, 0.9), fused=not images.is_meta)
 
     def view(self, step: int) -> torch.Tensor:
-        """One crop, flip and roll for the whole batch. It stays outside the compiled graph, whose shapes are fixed."""
+        """A crop and flip for each image, or one crop, flip and roll for all. It stays outside the compiled graph."""
         settings, random, side = self._settings, random_state(*self._key, step), self.images.shape[-1]
-        view = self.images
-        if (scale := schedules.crop_scale(settings, step)) is not None:
+        view, scale = self.images, schedules.crop_scale(settings, step)
+        if settings.views == "own":
+            assert scale is not None
+            boxes = resized_crops(random, np.full((len(view), 2), side), scale)
+            flips = (random.random_sample(len(view)) < 0.5) & settings.flip
+            return own_crops(view, boxes, flips).contiguous(memory_format=torch.channels_last)
+        if scale is not None:
             top, left, height, width = resized_crops(random, np.array([[side, side]]), scale)[0].tolist()
             view = resized(view[:, :, top : top + height, left : left + width], side)
         if random.random_sample() < 0.5 and settings.flip:
@@ -67,8 +80,7 @@ class Synthesis:
         if step and this_round != schedules.round_of(settings, rounds, step - 1):
             side = self._sides[this_round]  # FADRM's residual connection to the start.
             self._begin_round(resized(self.images.detach(), side).lerp(resized(self._start, side), settings.residual))
-        objective, wanted = self._teachers[step % len(self._teachers)]
-        losses = objective(self.view(step), self._targets, wanted)
+        losses = self._objectives[step % len(self._objectives)](self.view(step))
         self._optimizer.param_groups[0]["lr"] = schedules.learning_rate(settings, step)
         self._scaler.scale(losses[0]).backward()
         self._scaler.step(self._optimizer)

@@ -132,7 +132,7 @@ class Squeeze(Augmentation, Optimisation):
 
 class Recover(Section):
     dir: Path | None = None
-    method: Literal["sre2l", "cda", "rded", "lpld", "fadrm", "random"] = "sre2l"
+    method: Literal["sre2l", "cda", "rded", "lpld", "fadrm", "best", "random"] = "sre2l"
     ipc: Annotated[int, Field(gt=0, le=100_000)] = 10
     ipc_start: Index | None = None
     classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
@@ -150,12 +150,16 @@ class Recover(Section):
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
     folders: Literal["names", "upstream"] = "names"
     # The parts that a method presets.
-    start: Literal["noise", "real", "patches"] = "noise"
+    start: Literal["noise", "real", "patches", "spanning"] = "noise"
     optimise: bool = True
+    loss: Literal["inversion", "regression"] = "inversion"
+    views: Literal["shared", "own"] = "shared"
+    lr_scale: Positive = 1.0
     statistics: Literal["global", "class"] = "global"
     curriculum: Literal["none", "cosine", "linear", "step"] = "none"
     rounds: Annotated[tuple[Area, ...], Field(min_length=1)] | Auto = (1.0,)
     # Settings of those parts.
+    own_crop_scale: AreaRange = (0.5, 1.0)
     milestone: Positive = 1.0
     residual: Share = 0.5
     tiles: Annotated[int, Field(ge=1, le=16)] | Auto = "auto"
@@ -171,7 +175,8 @@ class Recover(Section):
         return self
 
 
-_SRE2L = {"start": "noise", "optimise": True, "statistics": "global", "curriculum": "none", "rounds": (1.0,)}
+_PARTS = ("start", "optimise", "loss", "views", "lr_scale", "statistics", "curriculum", "rounds")
+_SRE2L = {part: Recover.model_fields[part].default for part in _PARTS}
 
 METHODS: dict[str, dict[str, Any]] = {
     "sre2l": _SRE2L,
@@ -179,6 +184,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "rded": _SRE2L | {"start": "patches", "optimise": False},
     "lpld": _SRE2L | {"statistics": "class"},
     "fadrm": _SRE2L | {"start": "patches", "rounds": "auto"},
+    "best": _SRE2L | {"start": "spanning", "loss": "regression", "views": "own", "lr_scale": 0.08},
     "random": _SRE2L | {"start": "real", "optimise": False},
 }
 """What `recover.method` sets. Each method states every part, so that choosing one undoes any other."""

@@ -10,10 +10,8 @@ from redistill.data.decode import encode
 from redistill.errors import RedistillError, Stopped, listed
 from redistill.methods import schedules
 from redistill.methods.groups import Group, class_folders, file_names, make_groups
-from redistill.methods.losses import LOSS_NAMES
 from redistill.methods.method import Method, needs_batchnorm, needs_real_images
 from redistill.methods.starts import RealImages
-from redistill.methods.synthesis import Synthesis
 from redistill.models.folding import find_norms
 from redistill.models.teacher import example_for, frozen
 from redistill.runtime.context import Runtime
@@ -105,7 +103,7 @@ class Recover(Stage):
         ):
             raise RedistillError(
                 f"recover.method {settings.method} matches BatchNorm statistics, but the teacher ({card.model}) has no "
-                "BatchNorm. The methods rded and random need none."
+                "BatchNorm. The methods best, rded and random need none."
             )
         if needs_real_images(settings):
             self._check_real_images()
@@ -133,6 +131,8 @@ class Recover(Stage):
         needed, most = settings.ipc * (settings.start != "noise"), math.inf
         if settings.start == "patches":
             needed, most = needed * schedules.tiles(settings, card.preprocessing.image_size) ** 2, settings.candidates
+        elif settings.start == "spanning":
+            most = settings.candidates
         if few := [card.classes.names[index] for index in self.classes if min(counts[index], most) < needed]:
             self.inputs.warn_once(
                 f"{settings.method} needs {needed} real images a class, so it repeats those of {listed(few)}"
@@ -160,7 +160,7 @@ class Recover(Stage):
             for group in mine:
                 runtime.watch.stop_if_asked()
                 if settings.optimise:
-                    images = self._optimise(method.synthesis(group), group, runtime, monitor)
+                    images = self._optimise(method, group, runtime, monitor)
                 else:
                     images = method.start(group)
                     monitor.advance(len(images))
@@ -170,8 +170,12 @@ class Recover(Stage):
         if runtime.ranks.first:
             self._finish()
 
-    def _optimise(self, synthesis: Synthesis, group: Group, runtime: Runtime, monitor: Monitor) -> torch.Tensor:
-        settings, checkpoint = self.recipe.recover, self.output.checkpoint(group.name)
+    def _optimise(self, method: Method, group: Group, runtime: Runtime, monitor: Monitor) -> torch.Tensor:
+        settings, checkpoint, synthesis = (
+            self.recipe.recover,
+            self.output.checkpoint(group.name),
+            method.synthesis(group),
+        )
         many = len(self.groups) > 10
         log_steps, picture_steps = (max(1, settings.iterations // n) for n in ((10, 2) if many else (50, 10)))
         for step in range(synthesis.resume(checkpoint), settings.iterations):
@@ -187,7 +191,8 @@ class Recover(Stage):
                         "Lower recover.lr or recover.r_bn, or set runtime.precision=fp32."
                     )
                 monitor.numbers(
-                    **dict(zip(LOSS_NAMES, losses.tolist(), strict=True)), lr=schedules.learning_rate(settings, step)
+                    **dict(zip(method.loss_names, losses.tolist(), strict=True)),
+                    lr=schedules.learning_rate(settings, step),
                 )
             if done % picture_steps == 0:
                 monitor.picture("images", self.inputs.teachers.card.preprocessing.to_pixels(synthesis.result()))

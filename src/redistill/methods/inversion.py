@@ -1,4 +1,4 @@
-"""What recover minimises."""
+"""SRe2L's loss: the teacher's cross-entropy, its BatchNorm statistics, and priors."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def total_variation(x: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.linalg.vector_norm(one - other) for one, other in pairs]).sum()
 
 
-class Objective:
+class Inversion:
     """One teacher's loss on a batch of views: float32 [3], as in `LOSS_NAMES`."""
 
     def __init__(self, teacher: Observed, settings: Recover, rows: int, runtime: Runtime) -> None:

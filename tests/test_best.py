@@ -1,0 +1,147 @@
+"""The parts of `recover.method: best`, each beside its formula."""
+
+import copy
+import signal
+
+import faults  # noqa: F401 (registers a teacher)
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import contents, cpu_runtime, sets, start, torchrun, wait, with_random_statistics
+from torch import nn
+
+import redistill
+from redistill.data.folder import FolderSource
+from redistill.methods.candidates import spanning_order
+from redistill.methods.groups import Group, make_groups
+from redistill.methods.method import Method
+from redistill.methods.regression import Regression
+from redistill.methods.starts import RealImages
+from redistill.methods.synthesis import Synthesis, own_crops
+from redistill.models.card import Preprocessing
+from redistill.models.features import Embedder, Embedding
+from redistill.models.registry import build_model
+from redistill.recipe.schema import METHODS, Recover
+
+PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
+EXAMPLE = torch.zeros(2, 3, 16, 16)
+
+
+def best(**changes):
+    return Recover(**METHODS["best"] | changes)
+
+
+def convnet(seed=0):
+    return with_random_statistics(build_model("convnet", 3, 3, 16), seed)
+
+
+def plain_errors(model, views, real):
+    """Ridge regression in the features' own space, where the code solves it in the views'."""
+    (features, real_features), (logits, real_logits) = [
+        [(one - pair[1].mean(0)) / pair[1].var(0, unbiased=False).sum().sqrt() for one in pair]
+        for pair in (
+            [model[:-1](x).double() for x in (views, real)],
+            [model(x).double().log_softmax(1) @ (torch.eye(3).double() - 1 / 3) for x in (views, real)],
+        )
+    ]
+    blends = real_features @ torch.inverse(features.T @ features + 0.1 * torch.eye(features.shape[1])) @ features.T
+    feature_error = (blends @ features - real_features).square().sum() + 0.1 * blends.square().sum()
+    return torch.stack([(blends @ logits - real_logits).square().sum(), feature_error]).float() / len(real)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_loss_and_its_gradient_match_the_formula(compiled, capsys):
+    runtime = cpu_runtime(compile=compiled).for_job("recover", 0, 0, {})
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(512, 3)).requires_grad_(False)
+    teacher, real, x = Embedder(copy.deepcopy(model), EXAMPLE), torch.randn(20, 3, 16, 16), torch.randn(6, 3, 16, 16)
+    ours, plain = Regression(teacher, 6, runtime)(x.requires_grad_(), teacher(real)), plain_errors(model, x, real)
+    torch.testing.assert_close(ours, torch.cat([plain.sum()[None], plain]), rtol=1e-4, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in (ours[0], plain.sum())), rtol=1e-3, atol=1e-7)
+    assert not runtime.compile or "uncompiled" not in capsys.readouterr().out
+
+
+def test_features_are_the_classifiers_input_or_else_the_logits():
+    model, x = convnet(), torch.randn(4, 3, 16, 16)
+    torch.testing.assert_close(Embedder(copy.deepcopy(model), EXAMPLE)(x), Embedding(model(x), model[:-1](x)))
+    headless = nn.Sequential(nn.Linear(16, 16), nn.Conv2d(3, 5, 16), nn.Flatten())
+    torch.testing.assert_close(Embedder(headless, EXAMPLE)(x).features, headless(x))
+
+
+def test_each_spanning_image_leaves_the_least_unexplained():
+    features = torch.rand(15, 8, dtype=torch.float64)
+
+    def left(rows):
+        return (features - features @ torch.linalg.pinv(features[rows]) @ features[rows]).square().sum()
+
+    order = spanning_order(features, 6)
+    for slot, row in enumerate(order):
+        assert row == min(set(range(15)) - set(order[:slot]), key=lambda other: left([*order[:slot], other]))
+
+
+@pytest.mark.parametrize("features", [torch.zeros(5, 4), torch.ones(5, 4), torch.eye(5)[:, :2]])
+def test_no_image_is_chosen_twice_while_others_are_left(features):
+    order = spanning_order(features, 7)
+    assert sorted(order[:5]) == list(range(5)) and order[5:] == order[:2]
+
+
+def test_own_crops_are_resized_crops():
+    x, boxes = torch.randn(2, 3, 16, 16), np.array([[1, 4, 12, 10], [0, 0, 16, 16]])
+    views = own_crops(x, boxes, np.array([True, False]))
+    expected = F.interpolate(x[:1, :, 1:13, 4:14], 16, mode="bilinear").flip(3)
+    # At its edge, a view also blends in the pixels just outside the box.
+    torch.testing.assert_close(views[:1, :, 1:-1, 1:-1], expected[:, :, 1:-1, 1:-1])
+    torch.testing.assert_close(views[1], x[1])
+    copies = Synthesis(Group((0,), range(8)), x[[0] * 8], [], best(), PLAIN, 0, cpu_runtime()).view(0)
+    assert len(copies.unique(dim=0)) == 8
+
+
+def test_a_group_is_ten_classes_at_several_slots():
+    assert make_groups(best(), range(1000), 10)[1] == Group(tuple(range(10, 20)), range(10))
+
+
+def test_steps_start_from_real_images_and_lower_each_teachers_loss(data):
+    models, settings = [convnet(0), convnet(1)], best(iterations=30, own_crop_scale=(1, 1), flip=False)
+    real = RealImages(FolderSource(data / "train"), [0, 1, 2], PLAIN, 0, torch.device("cpu"))
+    method = Method(settings, lambda: copy.deepcopy(models), real, PLAIN, 0, 6, cpu_runtime())
+    synthesis, images = (
+        method.synthesis(Group((0, 1, 2), range(2))),
+        [real.cut(real.centres(real.shuffled(n)), 16) for n in range(3)],
+    )
+    first = synthesis.result().clone()
+    for index, own in enumerate(images):
+        order = spanning_order(torch.cat([model[:-1](own) for model in models], 1), 2)
+        torch.testing.assert_close(first[index::3], own[order])
+    for step in range(30):
+        synthesis.step(step)
+    for model in models:
+        before, after = (plain_errors(model, x, torch.cat(images)).sum() for x in (first, synthesis.result()))
+        assert after < before
+
+
+def test_it_needs_no_batchnorm_and_a_larger_ipc_keeps_whole_batches(cli, config, tmp_path):
+    changes = {"recover.method": "best", "teacher.model": "no-batchnorm", "recover.ipc": 1}
+    redistill.run(config, "grown", changes)
+    cli("recover", "--config", config, "--run-dir", "grown", *sets(changes | {"recover.ipc": 2}))
+    redistill.run(config, "direct", changes | {"recover.ipc": 2})
+    assert contents(tmp_path / "grown/images", "*.png") == contents(tmp_path / "direct/images", "*.png")
+
+
+def test_a_killed_run_resumed_on_two_ranks_gives_the_same_images(config, finished, tmp_path):
+    changes = {"recover.method": "best", "squeeze.dir": finished / "teacher", "runtime.checkpoint_seconds": 0}
+    redistill.run(config, "whole", changes)
+    command = [
+        "-m",
+        "redistill",
+        "recover",
+        "--config",
+        config,
+        "--run-dir",
+        "run",
+        "--plugin",
+        "faults",
+        *sets(changes),
+    ]
+    wait(start(*command, FAULT="recover:9:SIGKILL"), -signal.SIGKILL)
+    wait(torchrun(2, *command))
+    assert contents(tmp_path / "run/images", "*.png") == contents(tmp_path / "whole/images", "*.png")
