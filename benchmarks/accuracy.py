@@ -32,7 +32,7 @@ METHODS = {
     "lpld": {"recover.method": "lpld"},
     "fadrm": {"recover.method": "fadrm"},
     "best": {"recover.method": "best", "recover.iterations": 100},
-    "best in 20 steps": {"recover.method": "best", "recover.iterations": 20, "recover.lr": 0.5},
+    "short best": {"recover.method": "best", "recover.iterations": 20, "recover.lr": 0.5, "recover.candidates": 100},
     "best from random images": {"recover.method": "best", "recover.iterations": 100, "recover.start": "real"},
     "best without steps": {"recover.method": "best", "recover.optimise": False},
     "best with shared views": {"recover.method": "best", "recover.iterations": 100, "recover.views": "shared"},
@@ -51,7 +51,7 @@ SETTINGS = {
     "held out": {"data.val": None, "train.model": "convnet", "relabel.epochs": 150},
 }
 SEEDED = ["random", "rded", "sre2l", "cda", "lpld", "fadrm", "best", "best, 100k views", "rded, own protocol"]
-ONE_SEED = ["best in 20 steps"]
+ONE_SEED = ["short best"]
 ONE_SEED += [
     f"{m}, {s}" for s in ("convnet", "IPC 1", "IPC 50", "Fashion-MNIST", "held out") for m in ("random", "best")
 ]
