@@ -44,13 +44,15 @@ SETTINGS = {
     "": {},
     "own protocol": RDED_PROTOCOL,
     "100k views": {"relabel.epochs": 1000},
+    "100k tiled views": {"relabel.epochs": 1000, "relabel.shuffle_tiles": 2},
     "convnet": {"train.model": "convnet"},
     "IPC 1": {"recover.ipc": 1, "relabel.epochs": 3000},
     "IPC 50": {"recover.ipc": 50, "relabel.epochs": 60},
     "Fashion-MNIST": {},  # The quickstart's recipe.
     "held out": {"data.val": None, "train.model": "convnet", "relabel.epochs": 150},
 }
-SEEDED = ["random", "rded", "sre2l", "cda", "lpld", "fadrm", "best", "best, 100k views", "rded, own protocol"]
+SEEDED = ["random", "rded", "sre2l", "cda", "lpld", "fadrm", "best", "rded, own protocol"]
+SEEDED += ["best, 100k views", "best, 100k tiled views"]
 ONE_SEED = ["short best"]
 ONE_SEED += [
     f"{m}, {s}" for s in ("convnet", "IPC 1", "IPC 50", "Fashion-MNIST", "held out") for m in ("random", "best")
