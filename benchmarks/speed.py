@@ -251,8 +251,11 @@ def profile(bench: Bench, stage: str) -> str:
         ours()
         with torch.profiler.profile() as profiler:
             ours()
-    times = Counter({event.key: event.self_cpu_time_total for event in profiler.key_averages()})
-    return f"{stage}, {bench.case.model}: " + ", ".join(f"{k} {t / times.total():.0%}" for k, t in times.most_common(6))
+    times = Counter()
+    for event in profiler.key_averages():
+        times["compiled kernels" if "CompiledFxGraph" in event.key else event.key] += event.self_cpu_time_total
+    shares = ", ".join(f"{name} {spent / times.total():.0%}" for name, spent in times.most_common(6))
+    return f"{stage}, {bench.case.model}, {bench.runtime.precision}: {shares}"
 
 
 def as_line(row: dict) -> str:
@@ -285,9 +288,11 @@ def main() -> None:
     recipe = load_recipe("imagenet1k-sre2l", None, {"runtime.compile": arguments.compile})
     runtime = Runtime.start(recipe.runtime)
     machine = f"{hardware.describe(runtime.device)}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print(f"{machine}. Milliseconds a batch: median ± interquartile range.\n")
-    titles = ["stage", "model", "precision", "batch", "baseline", "ours", "floor", "speed-up", "ours / floor"]
-    print("| " + " | ".join([*titles, "peak MB, ours / baseline", "compiling"]) + " |\n" + "|---" * 11 + "|")
+    print(machine)
+    if not arguments.profile:
+        print("Milliseconds a batch: median ± interquartile range.\n")
+        titles = ["stage", "model", "precision", "batch", "baseline", "ours", "floor", "speed-up", "ours / floor"]
+        print("| " + " | ".join([*titles, "peak MB, ours / baseline", "compiling"]) + " |\n" + "|---" * 11 + "|")
     rows = []
     for precision in dict.fromkeys(["fp32"] * (runtime.device.type == "cpu") + [runtime.precision]):
         for case in (case for case in CASES if case.model in arguments.models):
