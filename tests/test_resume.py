@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+from multiprocessing import resource_sharer
+from unittest.mock import Mock
 
 import faults
 import pytest
@@ -9,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import redistill
 from redistill.cli.main import main
+from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
 
 CHANGES = {"train.model": "with-dropout", "train.ema": 0.5, "recover.method": "fadrm", "recover.iterations": 8}
@@ -74,6 +77,15 @@ def test_a_killed_worker_is_reported_and_the_run_resumes(command, uninterrupted,
     printed = wait(start("-m", "redistill", *command, "runtime.workers=1", FAULT="squeeze:2:worker"), 2)
     assert "error: a loader's worker was killed" in printed and "Traceback" not in printed
     assert main(command) == 0 and results(tmp_path / "run") == results(uninterrupted)
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError(104, "Connection reset by peer"), EOFError()])
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_not_taken_for_a_rank(error, monkeypatch):
+    handle = resource_sharer.DupFd.__new__(resource_sharer.DupFd)
+    handle._id = ("a dead worker's address", 0)
+    monkeypatch.setattr("multiprocessing.connection.Client", Mock(side_effect=error))
+    with pytest.raises(redistill.RedistillError, match="a loader's worker was killed"), explained():
+        handle.detach()
 
 
 def test_a_damaged_checkpoint_is_refused(command, refused, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Failures of the machine, turned into errors that name the setting that helps."""
 
 import errno
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ _LESS_MEMORY = {
 def explained(stage: str = "") -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, MemoryError) as error:
+    except (OSError, EOFError, RuntimeError, MemoryError) as error:
         if (advice := _advice(error, stage)) is None:
             raise
         raise RedistillError(advice) from error
@@ -34,7 +35,7 @@ def _advice(error: BaseException, stage: str) -> str | None:
         return "out of shared memory. Set runtime.workers=0, lower data.cache_mb, or enlarge /dev/shm (--shm-size)."
     if number in (errno.EMFILE, errno.ENFILE) or "too many open files" in text or "items of ancdata" in text:
         return "out of file handles. Lower runtime.workers, or raise the limit with `ulimit -n`."
-    if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
+    if ("dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text)) or _lost_sender(error):
         return f"a loader's worker was killed, most often for memory. Lower runtime.workers or data.cache_mb. {_RESUME}"
     if "closed by peer" in text or "reset by peer" in text:
         return f"another rank was killed, most often for memory or by the scheduler. See which, below. {_RESUME}"
@@ -43,3 +44,10 @@ def _advice(error: BaseException, stage: str) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
     return None
+
+
+def _lost_sender(error: BaseException) -> bool:
+    """A worker hands its tensors over through a socket. That can break before torch notices the worker's death."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    broken = isinstance(error, (ConnectionError, EOFError, FileNotFoundError))
+    return broken and "multiprocessing.resource_sharer" in modules
