@@ -57,7 +57,7 @@ ONE_SEED = ["short best"]
 ONE_SEED += [
     f"{m}, {s}" for s in ("convnet", "IPC 1", "IPC 50", "Fashion-MNIST", "held out") for m in ("random", "best")
 ]
-ONE_SEED += [f"{method}, held out" for method in list(METHODS)[-4:]]
+ONE_SEED += [f"{method}, held out" for method in METHODS if method.startswith("best ")]
 
 
 def recipe_of(row: str, base: Recipe) -> Recipe:

@@ -31,7 +31,7 @@ def make_groups(settings: Recover, classes: Sequence[int], ipc: int) -> list[Gro
     Class-wise methods take one class. Regression takes a few, so that a class's images can complement each other.
     """
     width = min(settings.batch_size, len(classes))
-    if settings.optimise and settings.loss == "regression":
+    if settings.regresses:
         width = min(width, _REGRESSION_CLASSES)
     elif settings.statistics == "class" or not settings.optimise:
         width = 1

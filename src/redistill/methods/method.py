@@ -24,15 +24,11 @@ from redistill.runtime.context import Runtime
 
 
 def needs_real_images(settings: Recover) -> bool:
-    return settings.start != "noise" or (settings.optimise and (settings.statistics == "class" or _regresses(settings)))
+    return settings.start != "noise" or settings.regresses or (settings.inverts and settings.statistics == "class")
 
 
 def needs_batchnorm(settings: Recover) -> bool:
-    return settings.optimise and settings.loss == "inversion" and settings.r_bn > 0
-
-
-def _regresses(settings: Recover) -> bool:
-    return settings.optimise and settings.loss == "regression"
+    return settings.inverts and settings.r_bn > 0
 
 
 @torch.no_grad()
@@ -66,11 +62,11 @@ class Method:
         self._settings, self._teachers, self._real, self._preprocessing = settings, teachers, real, preprocessing
         self._seed, self._runtime = seed, runtime
         self._patches: dict[int, np.ndarray] = {}
-        self.loss_names = regression.LOSS_NAMES if _regresses(settings) else inversion.LOSS_NAMES
+        self.loss_names = regression.LOSS_NAMES if settings.regresses else inversion.LOSS_NAMES
         self._inversions, self._regressions = [], []
-        if settings.optimise and settings.loss == "inversion":
+        if settings.inverts:
             self._inversions = [inversion.Inversion(self._observed(m), settings, rows, runtime) for m in teachers()]
-        if _regresses(settings) or settings.start == "spanning":
+        if settings.regresses or settings.start == "spanning":
             assert real is not None
             embedders = [self._embedder(model) for model in teachers()]
             self._candidates = Candidates(real, embedders, settings, runtime)
@@ -124,7 +120,7 @@ class Method:
         return Synthesis(group, start, objectives, self._settings, self._preprocessing, self._seed, self._runtime)
 
     def _objectives(self, group: Group) -> list[Objective]:
-        if _regresses(self._settings):
+        if self._settings.regresses:
             embeddings = self._candidates.embeddings(group.classes)
             return [partial(loss, real=real) for loss, real in zip(self._regressions, embeddings, strict=True)]
         targets = torch.tensor([index for index, _ in group.members()], device=self._runtime.device)

@@ -174,6 +174,14 @@ class Recover(Section):
             raise ValueError("classes names a class twice")
         return self
 
+    @property
+    def regresses(self) -> bool:
+        return self.optimise and self.loss == "regression"
+
+    @property
+    def inverts(self) -> bool:
+        return self.optimise and self.loss == "inversion"
+
 
 _PARTS = ("start", "optimise", "loss", "views", "lr_scale", "statistics", "curriculum", "rounds")
 _SRE2L = {part: Recover.model_fields[part].default for part in _PARTS}
