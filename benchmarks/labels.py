@@ -21,15 +21,15 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
-from redistill.data.folder import FolderSource
+from redistill.labels.codecs.base import signal_lost
+from redistill.labels.store import LabelStore
 from redistill.methods.starts import RealImages
 from redistill.models.registry import build_model
 from redistill.pipeline import execute
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import Recipe
+from redistill.sources.folder import FolderSource
 from redistill.stages.inputs import Inputs
-from redistill.store.codecs.base import signal_lost
-from redistill.store.labels import LabelStore
 from redistill.tools.compression import compress
 from redistill.tools.evaluation import seeded_students
 

@@ -21,14 +21,14 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from redistill import replay
-from redistill.data.folder import FolderSource
-from redistill.data.planner import VERSION, RandomPlanner
+from redistill.batches.planner import VERSION, RandomPlanner
+from redistill.labels.codecs.choosing import Fitted
+from redistill.labels.codecs.plain import Fp16
+from redistill.labels.store import Layout
+from redistill.labels.writing import write_store
 from redistill.models.card import Card, Classes, Preprocessing
 from redistill.recipe.schema import Augmentation
-from redistill.store.codecs.choosing import Fitted
-from redistill.store.codecs.plain import Fp16
-from redistill.store.label_writing import write_store
-from redistill.store.labels import Layout
+from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Spec
 from redistill.store.output import Output
 

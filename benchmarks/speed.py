@@ -26,14 +26,17 @@ import torch
 from baseline import Step
 from PIL import Image
 
+from redistill.batches.stored import labelled_images, stored_views
+from redistill.batches.stream import stream
 from redistill.fetcher import BatchKey
-from redistill.loading.stored import labelled_images, stored_views
-from redistill.loading.stream import stream
+from redistill.labels.codecs.choosing import Fitted
+from redistill.labels.store import LabelStore
+from redistill.labels.writing import LabelWriter
 from redistill.methods.groups import Group
 from redistill.methods.method import Method
 from redistill.models.folding import fold_norms
+from redistill.models.frozen import example_for, frozen, place
 from redistill.models.registry import build_model
-from redistill.models.teacher import example_for, frozen, place
 from redistill.pipeline import execute
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import Recipe
@@ -43,9 +46,6 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.stages.inputs import Inputs
 from redistill.stages.relabel import Relabel, label
-from redistill.store.codecs.choosing import Fitted
-from redistill.store.label_writing import LabelWriter
-from redistill.store.labels import LabelStore
 from redistill.training.learner import Learner, forward
 from redistill.training.losses import student_loss
 

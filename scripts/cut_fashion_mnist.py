@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot"]
-EMBEDDED = Path(__file__).resolve().parents[1] / "src/redistill/data/embedded/fashion-mnist-subset.npz"
+EMBEDDED = Path(__file__).resolve().parents[1] / "src/redistill/sources/embedded/fashion-mnist-subset.npz"
 
 
 def read_idx(path: Path) -> np.ndarray:

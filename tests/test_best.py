@@ -12,7 +12,6 @@ from support import contents, cpu_runtime, sets, start, torchrun, wait, with_ran
 from torch import nn
 
 import redistill
-from redistill.data.folder import FolderSource
 from redistill.methods.candidates import spanning_order
 from redistill.methods.groups import Group, make_groups
 from redistill.methods.method import Method
@@ -23,6 +22,7 @@ from redistill.models.card import Preprocessing
 from redistill.models.features import Embedder, Embedding
 from redistill.models.registry import build_model
 from redistill.recipe.schema import METHODS, Recover
+from redistill.sources.folder import FolderSource
 
 PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
 EXAMPLE = torch.zeros(2, 3, 16, 16)

@@ -11,12 +11,12 @@ from support import contents, flip_byte, seeded, sets, torchrun, wait
 
 import redistill
 from redistill import RedistillError
+from redistill.labels.bits import pack_bits, unpack_bits
+from redistill.labels.codecs.base import signal_lost
+from redistill.labels.codecs.choosing import CODECS, Choice, unpack_codec
+from redistill.labels.codecs.plain import TopK
+from redistill.labels.store import LabelStore
 from redistill.recipe.schema import Encoding
-from redistill.store.bits import pack_bits, unpack_bits
-from redistill.store.codecs.base import signal_lost
-from redistill.store.codecs.choosing import CODECS, Choice, unpack_codec
-from redistill.store.codecs.plain import TopK
-from redistill.store.labels import LabelStore
 
 
 def logits(rows, seed=0, columns=200, peak=0):

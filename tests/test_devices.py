@@ -7,17 +7,17 @@ import torch
 from support import cpu_runtime, plain_teacher, start, student, torchrun, wait
 
 import redistill
-from redistill.data.cache import ImageCache
-from redistill.data.folder import FolderSource
-from redistill.data.planner import RandomPlanner
+from redistill.batches.cache import ImageCache
+from redistill.batches.planner import RandomPlanner
+from redistill.batches.views import Views
 from redistill.fetcher import BatchKey
-from redistill.loading.views import Views
+from redistill.labels.store import LabelStore
 from redistill.methods.groups import Group
 from redistill.methods.method import Method
 from redistill.methods.starts import RealImages
-from redistill.models.teacher import Labeller
+from redistill.models.frozen import Labeller
 from redistill.recipe.schema import METHODS, Augmentation, Recover, Train
-from redistill.store.labels import LabelStore
+from redistill.sources.folder import FolderSource
 from redistill.training.learner import Learner
 from redistill.training.losses import student_loss
 
@@ -31,7 +31,7 @@ def store(finished):
 
 def views_on(device, finished, store, plans, capacity=10**6):
     images = FolderSource(finished / "images")
-    return Views(ImageCache(images, 3, capacity), images.targets, plans, store.layout.teacher.preprocessing, device)
+    return Views(ImageCache(images, 3, capacity), images.targets, plans, store.layout.card.preprocessing, device)
 
 
 def on(device):
@@ -66,7 +66,7 @@ def test_a_step_of_squeeze_or_train(finished, store, device, settings, capacity)
 @pytest.mark.parametrize("settings", [Recover(tv_l2=0.1, l2_scale=0.1), Recover(loss="regression", views="own")])
 def test_a_step_of_recover(data, finished, store, device, settings):
     def step(runtime):
-        preprocessing = store.layout.teacher.preprocessing
+        preprocessing = store.layout.card.preprocessing
         real = RealImages(FolderSource(data / "train"), [0, 1, 2], preprocessing, 0, runtime.device)
         method = Method(settings, lambda: [plain_teacher(finished)], real, preprocessing, 0, 3, runtime)
         return method.synthesis(Group((0, 1, 2), range(1))).step(0)

@@ -14,11 +14,11 @@ from torchvision.datasets import ImageFolder
 
 import redistill
 from redistill import RedistillError
-from redistill.data import folder
-from redistill.data.folder import FolderSource
-from redistill.data.real import RealData
 from redistill.models.card import Classes
 from redistill.recipe.schema import Data
+from redistill.sources import folder
+from redistill.sources.folder import FolderSource
+from redistill.sources.split import Split
 
 GRADIENT = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
 
@@ -216,7 +216,7 @@ def test_a_folder_of_splits_is_not_taken_for_two_classes(data):
 def test_the_holdout_is_seeded_and_stratified(tmp_path):
     for name, count in zip(CLASSES, (40, 10, 1), strict=True):
         make_images(tmp_path / "set", count, classes=[name])
-    one, same, other = (RealData(Data(train=tmp_path / "set"), seed) for seed in (0, 0, 1))
+    one, same, other = (Split(Data(train=tmp_path / "set"), seed) for seed in (0, 0, 1))
     assert one.val.targets.tolist() == [0, 0, 0, 0, 1]
     assert sorted(one.val.positions.tolist() + one.train.positions.tolist()) == list(range(51))
     assert one.val.positions.tolist() == same.val.positions.tolist() != other.val.positions.tolist()

@@ -14,18 +14,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.datasets import ImageFolder
 
 import redistill
-from redistill.data.folder import FolderSource
 from redistill.methods import schedules, starts
 from redistill.methods.groups import Group, make_groups
 from redistill.methods.inversion import Inversion
 from redistill.methods.method import class_moments
 from redistill.methods.synthesis import Synthesis
 from redistill.models.card import Preprocessing
+from redistill.models.frozen import Labeller
 from redistill.models.registry import build_model
 from redistill.models.statistics import Observed
 from redistill.models.stem import speed_up_stem
-from redistill.models.teacher import Labeller
 from redistill.recipe.schema import METHODS, Recover
+from redistill.sources.folder import FolderSource
 
 PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
 MODELS = {

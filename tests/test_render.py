@@ -8,12 +8,12 @@ from PIL import Image
 from support import make_images, seeded
 from torchvision.transforms import RandomResizedCrop
 
-from redistill.data.cache import ImageCache, LazyCache
-from redistill.data.folder import FolderSource
-from redistill.data.planner import RandomPlanner, resized_crops, rows_of
-from redistill.data.render import crop, crop_batch, crop_one, mix_and_normalise
+from redistill.batches.cache import ImageCache, LazyCache
+from redistill.batches.planner import RandomPlanner, resized_crops, rows_of
+from redistill.batches.render import crop, crop_batch, crop_one, mix_and_normalise
+from redistill.labels.plan import Plan
 from redistill.recipe.schema import Augmentation
-from redistill.store.plan import Plan
+from redistill.sources.folder import FolderSource
 
 
 def plan_for(shape, side, rows=12, **settings):

@@ -43,7 +43,7 @@ def test_the_teacher_gives_the_stored_logits_on_replayed_batches(relabelled, fin
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_a_large_set_is_cached_as_workers_read_it(run_dir, monkeypatch, context):
     expected = replayed(run_dir / "images", run_dir / "labels")["images"]
-    monkeypatch.setattr("redistill.data.cache._QUICK_TO_DECODE", 0)
+    monkeypatch.setattr("redistill.batches.cache._QUICK_TO_DECODE", 0)
     loader = redistill.replay(run_dir / "images", run_dir / "labels", workers=1, multiprocessing_context=context)
     assert len(list(loader)) == 3
     shutil.rmtree(run_dir / "images")

@@ -19,11 +19,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import redistill
 from redistill import RedistillError
+from redistill.labels.store import LabelStore
 from redistill.recipe.loading import load_recipe
 from redistill.store.files import digest_of_json, locked
-from redistill.store.labels import LabelStore
 from redistill.tools.inspection import describe
-from redistill.tools.outputs import Outputs
+from redistill.tools.run_folder import RunFolder
 
 SHARD = "labels/batches-00000003-00000005.safetensors"
 IMAGE = "images/bee/class001_id001.png"
@@ -353,7 +353,7 @@ def test_a_damaged_manifest_is_read_or_refused(run_dir, finished, kind, path, va
     else:
         flip_byte(manifest, path[0] % manifest.stat().st_size)
     with suppress(RedistillError):
-        assert describe(Outputs(run_dir))
+        assert describe(RunFolder(run_dir))
     with suppress(RedistillError):
         assert len(next(iter(redistill.replay(run_dir / "images", run_dir / "labels"))).images) == 4
     shutil.copy(finished / kind / "manifest.json", manifest)

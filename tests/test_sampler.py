@@ -9,7 +9,7 @@ from support import seeded
 from torch.utils.data import DataLoader, DistributedSampler
 
 from redistill import BatchRepetitionSampler, RedistillError
-from redistill.data.planner import RandomPlanner
+from redistill.batches.planner import RandomPlanner
 from redistill.recipe.schema import Augmentation
 
 

@@ -16,9 +16,9 @@ from torchvision.transforms import Compose, Normalize, PILToTensor, ToTensor
 
 import redistill
 from redistill import RedistillError, register_dataset, register_model
-from redistill.data.registry import open_named
 from redistill.recipe.loading import load_recipe, shipped_recipes
 from redistill.recipe.schema import Data
+from redistill.sources.registry import open_named
 
 
 def inverting_collate(samples):

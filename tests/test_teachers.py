@@ -16,8 +16,8 @@ import redistill
 from redistill import RedistillError
 from redistill.models.card import Preprocessing
 from redistill.models.folding import fold_norms
+from redistill.models.frozen import Labeller
 from redistill.models.registry import build_model
-from redistill.models.teacher import Labeller
 from redistill.models.weights import fetch_state, published, read_state
 
 HUB_TEACHER = {"teacher.model": "timm/resnet18.a1_in1k", "teacher.weights": "pretrained"}

@@ -15,11 +15,11 @@ from torchvision.transforms import RandomResizedCrop
 
 import redistill
 from redistill import FKDDataLoader, ImageFolder_FKD_MIX
-from redistill.cli import upstream
 from redistill.cli.arguments import parse
-from redistill.cli.recipes import recipe_of
+from redistill.cli.settings import recipe_of
 from redistill.models.registry import build_model
 from redistill.models.weights import IMAGENET_MEAN, IMAGENET_STD, load_plain
+from redistill.upstream import flags as upstream
 
 SAMPLE = SHARED / "sre2l-sample"
 TEACHER = ["--set", "teacher.model=conv3", "teacher.weights=teacher.pth", f"data.mean={list(IMAGENET_MEAN)}"]

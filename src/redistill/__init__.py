@@ -10,12 +10,12 @@ from redistill.errors import RedistillError, Stopped
 
 if TYPE_CHECKING:
     from redistill.api import run
-    from redistill.data.registry import register_dataset
-    from redistill.data.rows import load_rows
-    from redistill.data.sampler import BatchRepetitionSampler
+    from redistill.batches.replay import ImageFolder_FKD_MIX, replay
+    from redistill.batches.rows import load_rows
+    from redistill.batches.sampler import BatchRepetitionSampler
     from redistill.fetcher import FKDDataLoader
-    from redistill.loading.replaying import ImageFolder_FKD_MIX, replay
     from redistill.models.registry import register_model
+    from redistill.sources.registry import register_dataset
 
 __version__ = "0.1.0"
 
@@ -33,13 +33,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BatchRepetitionSampler": "data.sampler",
+    "BatchRepetitionSampler": "batches.sampler",
     "FKDDataLoader": "fetcher",
-    "ImageFolder_FKD_MIX": "loading.replaying",
-    "load_rows": "data.rows",
-    "register_dataset": "data.registry",
+    "ImageFolder_FKD_MIX": "batches.replay",
+    "load_rows": "batches.rows",
+    "register_dataset": "sources.registry",
     "register_model": "models.registry",
-    "replay": "loading.replaying",
+    "replay": "batches.replay",
     "run": "api",
 }
 

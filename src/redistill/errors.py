@@ -1,5 +1,7 @@
 """The exceptions that leave the package."""
 
+from importlib.util import find_spec
+
 
 class RedistillError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
@@ -17,3 +19,9 @@ def listed(names: list[str], most: int = 5) -> str:
     """The first few names for a message, and how many more there are."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Refuse, with the install command, if an optional dependency is missing."""
+    if find_spec(module) is None:
+        raise RedistillError(f'{purpose} needs {module}. In a clone of redistill, run: pip install ".[{extra}]"')

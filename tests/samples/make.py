@@ -18,8 +18,8 @@ def main():
     from support import TINY, make_images, replayed, sets, write_recipe
 
     from redistill.cli.main import main as cli
+    from redistill.labels.codecs.choosing import CODECS
     from redistill.runtime.metrics import Monitor
-    from redistill.store.codecs.choosing import CODECS
     from redistill.store.manifest import VERSION
 
     (folder := HERE / f"v{VERSION}").mkdir()

@@ -1,1 +1,1 @@
-"""The command line: arguments, upstream's flags and printing."""
+"""The command line: arguments and printing."""

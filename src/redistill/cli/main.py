@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 
 from redistill.cli.arguments import parse
-from redistill.cli.commands import COMMANDS
 from redistill.errors import RedistillError, Stopped
 from redistill.runtime.failures import explained
 
@@ -22,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         with explained():
-            COMMANDS[options.command](options)
+            options.handler(options)
     except (Stopped, KeyboardInterrupt) as stop:
         number = stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT
         if os.environ.get("RANK", "0") == "0":

@@ -1,57 +1,28 @@
-"""From flags to a recipe. Nothing here imports torch, so a refused recipe is answered at once."""
+"""`recipes`."""
 
 import argparse
-import importlib
-import importlib.util
-import os
+import io
 import sys
-import zlib
-from pathlib import Path
 
-from redistill.cli import upstream
-from redistill.errors import RedistillError
-from redistill.recipe.loading import SAVED_NAME, Layer, layer, load_recipe
-from redistill.recipe.schema import Recipe
-from redistill.recipe.text import read_assignment
+from redistill.cli.flags import AddCommand
 
 
-def overrides_of(options: argparse.Namespace) -> list[Layer]:
-    return [layer(map(read_assignment, options.set), "--set")]
+def add_commands(command: AddCommand) -> None:
+    sub = command("recipes", "list the shipped recipes, or print one", _recipes)
+    sub.add_argument("name", nargs="?", metavar="NAME")
+    sub.add_argument("--resolved", action="store_true", help="print every key, with bases and defaults filled in")
 
 
-def recipe_of(options: argparse.Namespace) -> Recipe:
-    overrides, flags, stage = overrides_of(options), upstream.given_flags(options), options.command
-    if not flags:
-        return load_recipe(options.config, options.run_dir, overrides)
-    if os.environ.get("RANK", "0") == "0":
-        for notice in upstream.notices(stage, flags):
-            print(f"notice: {notice}", file=sys.stderr)
-    alone = options.config is None and not (options.run_dir and Path(options.run_dir, SAVED_NAME).is_file())
-    config = "upstream" if alone else options.config
-    under = load_recipe(config, options.run_dir).flat()
-    layers = [layer([(key, value)], flag) for flag, key, value in upstream.as_settings(stage, flags, under, alone)]
-    recipe = load_recipe(config, options.run_dir, layers + overrides)
-    if alone and recipe.run_dir == Path(under["run_dir"]) and not options.run_dir:
-        # Each such job logs on its own, so that several can run at once.
-        job = f"{recipe.folder(stage).resolve()} {recipe.recover.ipc_start} {recipe.recover.ipc}"
-        return recipe.model_copy(update={"run_dir": recipe.run_dir / f"{stage}-{zlib.crc32(os.fsencode(job)):08x}"})
-    return recipe
+def _recipes(options: argparse.Namespace) -> None:
+    from redistill.recipe.loading import find_recipe, load_recipe, shipped_recipes
+    from redistill.recipe.saving import to_yaml
 
-
-def load_plugins(names: list[str]) -> None:
-    """The only way in for the user's code: a name in a recipe or manifest is never imported."""
-    for name in names:
-        path = Path(name).expanduser()
-        is_file = path.suffix == ".py"
-        # On the path, the module can be imported again by workers that are spawned.
-        sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))
-        module = path.stem if is_file else name
-        try:
-            found = importlib.util.find_spec(module)
-        except (ImportError, ValueError):
-            found = None
-        if found is None or (is_file and not path.is_file()):
-            raise RedistillError(f"--plugin {name}: there is no such module or file")
-        if is_file and Path(found.origin or "").resolve() != path.resolve():
-            raise RedistillError(f"--plugin {name}: the name {module} is taken by {found.origin}. Rename the file.")
-        importlib.import_module(module)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # People redirect this into a recipe, which is read as UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8")
+    if options.name is None:
+        for name, path in shipped_recipes().items():
+            print(f"{name:26}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+    elif options.resolved or options.name not in shipped_recipes():
+        print(to_yaml(load_recipe(options.name)), end="")
+    else:
+        print(find_recipe(options.name).read_text("utf-8"), end="")

@@ -15,9 +15,9 @@ from redistill.methods.synthesis import Objective, Synthesis
 from redistill.models.card import Preprocessing
 from redistill.models.features import Embedder
 from redistill.models.folding import fold_norms
+from redistill.models.frozen import Labeller, example_for, frozen, place
 from redistill.models.statistics import Moments, Observed
 from redistill.models.stem import speed_up_stem
-from redistill.models.teacher import Labeller, example_for, frozen, place
 from redistill.recipe.schema import Recover
 from redistill.runtime.console import Progress
 from redistill.runtime.context import Runtime

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redistill.data.planner import centre_crops, resized_crops
-from redistill.data.real import members_by_class
-from redistill.data.render import crop_one
-from redistill.data.sampler import random_state
-from redistill.data.source import Source
+from redistill.batches.planner import centre_crops, resized_crops
+from redistill.batches.render import crop_one
 from redistill.methods import schedules
 from redistill.methods.groups import Group
 from redistill.models.card import Preprocessing
-from redistill.models.teacher import Labeller
+from redistill.models.frozen import Labeller
 from redistill.recipe.schema import Recover
 from redistill.runtime.context import to_device
+from redistill.runtime.randomness import random_state
+from redistill.sources.source import Source
+from redistill.sources.split import members_by_class
 
 _IMAGES_A_CALL = 32
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redistill.data.planner import resized_crops
-from redistill.data.sampler import random_state
+from redistill.batches.planner import resized_crops
 from redistill.methods import schedules
 from redistill.methods.groups import Group
 from redistill.methods.starts import resized
 from redistill.models.card import Preprocessing
 from redistill.recipe.schema import Recover
 from redistill.runtime.context import Runtime, to_device
+from redistill.runtime.randomness import random_state
 from redistill.store.checkpoints import load_checkpoint, save_checkpoint
 
 Objective = Callable[[torch.Tensor], torch.Tensor]

@@ -7,57 +7,44 @@ change.
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from redistill.recipe.values import read_value
-
-
-def _ordered(pair: tuple[Any, Any]) -> tuple[Any, Any]:
-    if pair[0] > pair[1]:
-        raise ValueError("the smaller number comes first")
-    return pair
-
-
-Auto = Literal["auto"]
-Count = Annotated[int, Field(gt=0, lt=2**31)]
-Index = Annotated[int, Field(ge=0, lt=2**31)]
-Side = Annotated[int, Field(gt=0, le=4096)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Area = Annotated[float, Field(gt=0, le=1)]
-AreaRange = Annotated[tuple[Area, Area], AfterValidator(_ordered)]
-Text = Annotated[str, Field(min_length=1)]
-
-Mix = Literal["cutmix", "mixup", "none"]
-Precision = Literal["fp32", "bf16", "fp16"]
+from redistill.recipe.types import (
+    Area,
+    AreaRange,
+    Auto,
+    Count,
+    Fraction,
+    Index,
+    Location,
+    Megabytes,
+    Mix,
+    Positive,
+    Precision,
+    Quality,
+    Section,
+    Seed,
+    Share,
+    ShiftRange,
+    Side,
+    Text,
+    Tiles,
+    Weight,
+)
 
 STAGES = {"squeeze": "teacher", "recover": "images", "relabel": "labels", "train": "student"}
 """The stages in order, each with the kind of output that it makes, which is also its default folder."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_by_type(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        fields = cls.model_fields
-        return {
-            key: read_value(value, fields[key].annotation) if key in fields else value for key, value in given.items()
-        }
 
 
 class Data(Section):
     name: Text | None = None
     root: Path = Path("data")
     download: bool = False
-    train: Path | None = None
-    val: Path | None = None
+    train: Location | None = None
+    val: Location | None = None
+    image_column: Text | None = None
+    label_column: Text | None = None
+    max_unpack_gb: Positive = 500.0
     holdout: Fraction = 0.1
     image_size: Side | Auto = "auto"
     channels: Literal[1, 3, "auto"] = "auto"
@@ -65,7 +52,7 @@ class Data(Section):
     std: tuple[Positive, ...] | Auto = "auto"
     val_crop: Area | Auto = "auto"
     skip_unreadable: bool = False
-    cache_mb: Weight | Auto = "auto"
+    cache_mb: Megabytes | Auto = "auto"
 
 
 class Network(Section):
@@ -91,7 +78,7 @@ class Augmentation(Section):
     mix_alpha: Positive | Auto = "auto"
     repetitions: Count = 1
     input_repetition: Share = 0.0
-    shuffle_tiles: Annotated[int, Field(ge=1, le=16)] = 1
+    shuffle_tiles: Tiles = 1
 
     @model_validator(mode="after")
     def _repetitions_fit(self) -> Self:
@@ -145,9 +132,10 @@ class Recover(Section):
     l2_scale: Weight = 0.0
     crop_scale: AreaRange | None = (0.08, 1.0)
     flip: bool = True
-    jitter: Annotated[tuple[int, int], AfterValidator(_ordered)] | Auto = "auto"
-    format: Literal["png", "jpeg"] = "png"
-    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
+    jitter: ShiftRange | Auto = "auto"
+    format: Literal["png", "jpeg", "webp", "avif"] = "png"
+    jpeg_quality: Quality = 95
+    quality: Quality = 80
     folders: Literal["names", "upstream"] = "names"
     # The parts that a method presets.
     start: Literal["noise", "real", "patches", "spanning"] = "noise"
@@ -162,7 +150,7 @@ class Recover(Section):
     own_crop_scale: AreaRange = (0.5, 1.0)
     milestone: Positive = 1.0
     residual: Share = 0.5
-    tiles: Annotated[int, Field(ge=1, le=16)] | Auto = "auto"
+    tiles: Tiles | Auto = "auto"
     candidates: Count = 300
     candidate_crops: Count = 5
 
@@ -201,7 +189,7 @@ METHODS: dict[str, dict[str, Any]] = {
 class Encoding(Section):
     """How logits are stored."""
 
-    codec: Literal["auto", "fp32", "fp16", "int8", "topk", "pca"] = "auto"
+    codec: Literal["auto", "fp32", "fp16", "int8", "topk", "pca", "predicted"] = "auto"
     bytes_per_view: Positive | None = None
     max_mb: Positive | None = None
     temperature: Positive = 20.0
@@ -271,8 +259,12 @@ class Recipe(Section):
         return {
             key: value
             for key, value in self.flat().items()
-            if (key in names or key.split(".")[0] in names) and key not in without and not key.endswith(".dir")
+            if (key in names or key.split(".")[0] in names)
+            and key not in without
+            and not key.endswith(".dir")
+            and not (key in _ADDED_LATER and value == DEFAULTS[key])
         }
 
 
 DEFAULTS = Recipe().flat()
+_ADDED_LATER = {"recover.quality"}

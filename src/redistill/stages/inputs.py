@@ -9,21 +9,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from redistill.data import planner
-from redistill.data.cache import ImageCache, capacity_bytes, decoded_bytes
-from redistill.data.folder import FolderSource
-from redistill.data.listing import has_images
-from redistill.data.real import RealData
-from redistill.data.source import Source
+from redistill.batches import planner
+from redistill.batches.cache import ImageCache, capacity_bytes, decoded_bytes
+from redistill.batches.views import Views
 from redistill.errors import RedistillError, listed
-from redistill.loading.views import Views
+from redistill.labels.store import Layout
 from redistill.models.card import Card, Classes
-from redistill.models.teacher import Labeller
+from redistill.models.frozen import Labeller
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import warn
 from redistill.runtime.context import Runtime
+from redistill.sources.folder import FolderSource
+from redistill.sources.listing import has_images
+from redistill.sources.source import Source
+from redistill.sources.split import Split
 from redistill.stages.teachers import Teachers
-from redistill.store.labels import Layout
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import is_claimed
 
@@ -38,7 +38,7 @@ class Inputs:
     def __init__(self, recipe: Recipe, earlier: "Inputs | None" = None) -> None:
         """The real data, and what the user has been told, carry over from an `earlier` stage of the same command."""
         self.recipe = recipe
-        self.data: RealData = earlier.data if earlier else RealData(recipe.data, recipe.seed)
+        self.data: Split = earlier.data if earlier else Split(recipe.data, recipe.seed)
         self._told: set[str] = earlier._told if earlier else set()
         self.teachers = Teachers(recipe, self.data)
         self.expected_images: ExpectedImages | None = None
@@ -119,7 +119,7 @@ class Inputs:
         )
 
     def planned_views(self, layout: Layout, device: torch.device, part: tuple[int, int] = (0, 1)) -> Views:
-        card = layout.teacher
+        card = layout.card
         images = in_columns(self.images, card.classes, layout.columns)
         cache = ImageCache(images, card.preprocessing.channels, self.cache_bytes)
         return Views(cache, images.targets, self.planner(len(images), card), card.preprocessing, device, part)
@@ -128,7 +128,7 @@ class Inputs:
         """`ranks`: how many share the rows of each batch."""
         train_mode, rows = layout.teacher_mode == "train", -(-layout.batch_size // ranks)
         rows = min(self.recipe.relabel.teacher_group or rows, rows) if train_mode else rows
-        return Labeller(self.teachers.load(), layout.teacher.preprocessing, runtime, layout.columns, rows, train_mode)
+        return Labeller(self.teachers.load(), layout.card.preprocessing, runtime, layout.columns, rows, train_mode)
 
     def validation_images(self, classes: Classes, columns: tuple[int, ...], chosen: bool = False) -> Source | None:
         """Matched to the columns by name. Classes outside the columns are refused, unless the columns were `chosen`."""

@@ -6,16 +6,16 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from redistill.data.decode import encode
 from redistill.errors import RedistillError, Stopped, listed
 from redistill.methods import schedules
 from redistill.methods.groups import Group, class_folders, file_names, make_groups
 from redistill.methods.method import Method, needs_batchnorm, needs_real_images
 from redistill.methods.starts import RealImages
 from redistill.models.folding import find_norms
-from redistill.models.teacher import example_for, frozen
+from redistill.models.frozen import example_for, frozen
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
+from redistill.sources.decode import encode
 from redistill.stages.inputs import ExpectedImages
 from redistill.stages.stage import Needs, Stage
 from redistill.stages.teacher_check import check_teacher

@@ -7,20 +7,20 @@ from itertools import islice
 import numpy as np
 import torch
 
+from redistill.batches.stream import stream
+from redistill.batches.views import Batch, Views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
-from redistill.loading.stream import stream
-from redistill.loading.views import Batch, Views
-from redistill.models.teacher import Labeller
+from redistill.labels.codecs.choosing import Choice, Fitted, unpack_codec
+from redistill.labels.plan import Plan
+from redistill.labels.store import CODEC, Layout, catalog_bytes, read_catalog
+from redistill.labels.writing import LabelWriter, choose_codec
+from redistill.models.frozen import Labeller
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.stages.stage import Needs, Stage
 from redistill.stages.teacher_check import check_teacher
-from redistill.store.codecs.choosing import Choice, Fitted, unpack_codec
-from redistill.store.label_writing import LabelWriter, choose_codec
-from redistill.store.labels import CODEC, Layout, catalog_bytes, read_catalog
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
-from redistill.store.plan import Plan
 
 _ALWAYS_READ_BYTES = 250_000_000
 
@@ -99,12 +99,12 @@ class Relabel(Stage):
 
     def _choose_codec(self) -> Choice:
         settings, layout, inputs = self.recipe.relabel, self.layout, self.inputs
-        longest, name_bytes = layout.teacher.preprocessing.image_size, 30 * layout.images
+        longest, name_bytes = layout.card.preprocessing.image_size, 30 * layout.images
         if not inputs.expected_images:
             name_bytes = len(inputs.images.names.text)
             if settings.bytes_per_view or settings.max_mb:  # Only a budget is worth opening every image for.
                 longest = int(inputs.images.shapes(np.arange(layout.images)).max())
-        plan_bytes = layout.epochs * inputs.planner(layout.images, layout.teacher).most_bytes(longest)
+        plan_bytes = layout.epochs * inputs.planner(layout.images, layout.card).most_bytes(longest)
         return choose_codec(settings, self.output.spec, layout, plan_bytes, catalog_bytes(layout.images, name_bytes))
 
     def _fit_codec(self, views: Views, teacher: Labeller, runtime: Runtime) -> Fitted:
@@ -136,7 +136,7 @@ class Relabel(Stage):
         total = max(left, sum(map(len, ranks.share(layout.shards()))))
         monitor.start(total, total - left)
         if total == left:
-            monitor.picture("batch", layout.teacher.preprocessing.to_pixels(views[BatchKey(0, 0)].images))
+            monitor.picture("batch", layout.card.preprocessing.to_pixels(views[BatchKey(0, 0)].images))
         keys = (BatchKey(*divmod(number, layout.batches)) for shard in mine for number in shard)
         with ranks.apart(), writer, closing(stream(views, keys, runtime)) as batches:
             for shard in mine:

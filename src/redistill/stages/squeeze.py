@@ -5,12 +5,12 @@ from functools import cached_property, partial
 import numpy as np
 from torch import nn
 
-from redistill.data.cache import ImageCache, decoded_bytes
-from redistill.data.planner import RandomPlanner
+from redistill.batches.cache import ImageCache, decoded_bytes
+from redistill.batches.planner import RandomPlanner
+from redistill.batches.stream import stream
+from redistill.batches.views import Views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
-from redistill.loading.stream import stream
-from redistill.loading.views import Views
 from redistill.models import weights
 from redistill.models.card import Card, Classes
 from redistill.models.registry import build_model, try_model

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from redistill.data.source import Source
 from redistill.errors import RedistillError
-from redistill.models.teacher import Labeller
+from redistill.models.frozen import Labeller
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
+from redistill.sources.source import Source
 from redistill.stages.inputs import Inputs, in_columns
 from redistill.training.validation import Validation
 

@@ -6,12 +6,12 @@ import safetensors.torch
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
-from redistill.data.real import RealData
 from redistill.errors import RedistillError
 from redistill.models import weights
 from redistill.models.card import Card, Classes, Preprocessing
 from redistill.models.registry import build_model, family, input_channels, try_model
 from redistill.recipe.schema import Network, Recipe
+from redistill.sources.split import Split
 from redistill.store.files import digest_of_file, digest_of_json, read_notes
 from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest, require_manifest
 
@@ -26,11 +26,11 @@ class TeacherDetails(BaseModel):
     val_images: int = 0
 
 
-def choose_preprocessing(recipe: Recipe, data: RealData, model: str, known: Preprocessing | None) -> Preprocessing:
+def choose_preprocessing(recipe: Recipe, data: Split, model: str, known: Preprocessing | None) -> Preprocessing:
     """What the recipe states, then what is `known` of the weights, then what the training images show."""
     settings = recipe.data
 
-    def measured(key: str) -> RealData:
+    def measured(key: str) -> Split:
         if data.listed_train is None:
             raise RedistillError(f"{key} is auto, but neither the weights nor any data.train say what it is. Set it.")
         return data
@@ -86,7 +86,7 @@ def weights_identity(name: str) -> str:
 class Teachers:
     """The teacher and any ensemble. `expect` stands in for a teacher that squeeze has yet to train."""
 
-    def __init__(self, recipe: Recipe, data: RealData) -> None:
+    def __init__(self, recipe: Recipe, data: Split) -> None:
         self._recipe, self._data, self._folder = recipe, data, recipe.folder("squeeze")
         given = recipe.teacher.weights
         self.given = None if given is None else Network(model=recipe.teacher.model, weights=given)

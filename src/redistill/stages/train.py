@@ -8,27 +8,27 @@ from functools import cached_property, partial
 import safetensors.torch
 from torch import nn
 
-from redistill.data.planner import rows_of
-from redistill.data.real import RealData
-from redistill.data.sampler import random_state
-from redistill.data.source import Source
+from redistill.batches.planner import rows_of
+from redistill.batches.stored import labelled_images, stored_views
+from redistill.batches.stream import stream
+from redistill.batches.views import Batch, Views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
-from redistill.loading.stored import labelled_images, stored_views
-from redistill.loading.stream import stream
-from redistill.loading.views import Batch, Views
+from redistill.labels.store import LabelStore, Layout
 from redistill.models.card import Card, Classes
+from redistill.models.frozen import Labeller
 from redistill.models.registry import build_model, input_channels, try_model
-from redistill.models.teacher import Labeller
 from redistill.models.weights import plain_state
 from redistill.recipe.schema import Augmentation
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
+from redistill.runtime.randomness import random_state
+from redistill.sources.source import Source
+from redistill.sources.split import Split
 from redistill.stages.stage import Needs, Stage
 from redistill.stages.teacher_check import check_teacher
 from redistill.stages.teachers import MODEL, choose_preprocessing
 from redistill.store.files import digest_of_json, pack_tensors
-from redistill.store.labels import LabelStore, Layout
 from redistill.store.manifest import MANIFEST, Spec
 from redistill.store.report import REPORT, Report
 from redistill.training.learner import Learner
@@ -60,9 +60,9 @@ class Train(Stage):
         if self.recipe.train.labels == "online" or self.inputs.teachers.available:
             return self.inputs.teachers.card
         if (self.recipe.folder("relabel") / MANIFEST).exists():
-            return self._store.layout.teacher
+            return self._store.layout.card
         images = self.inputs.listed_images
-        data = RealData(self.recipe.data.model_copy(update={"train": images.root, "holdout": 0}), self.recipe.seed)
+        data = Split(self.recipe.data.model_copy(update={"train": images.root, "holdout": 0}), self.recipe.seed)
         preprocessing = choose_preprocessing(self.recipe, data, self.recipe.train.model, None)
         return Card(model="none", classes=Classes(names=tuple(images.classes)), preprocessing=preprocessing)
 
@@ -119,14 +119,14 @@ class Train(Stage):
         )
 
     def _model(self) -> tuple[nn.Module, int]:
-        name, preprocessing = self.recipe.train.model, self.layout.teacher.preprocessing
+        name, preprocessing = self.recipe.train.model, self.layout.card.preprocessing
         channels = input_channels(name, preprocessing.channels)
         return build_model(name, len(self.layout.columns), channels, preprocessing.image_size), channels
 
     def _validation_images(self) -> Source | None:
         layout = self.layout
         chosen = layout.chosen_classes or self.recipe.recover.classes is not None
-        source = None if self._leaks else self.inputs.validation_images(layout.teacher.classes, layout.columns, chosen)
+        source = None if self._leaks else self.inputs.validation_images(layout.card.classes, layout.columns, chosen)
         if source is None:
             self.inputs.warn_once("there are no validation images, so the student gets no score. Set data.val.")
         return source
@@ -141,7 +141,7 @@ class Train(Stage):
         self._val = self._validation_images()
         model, channels = self._model()
         flops = 3 * try_model(
-            settings.model, model, len(layout.columns), channels, layout.teacher.preprocessing.image_size
+            settings.model, model, len(layout.columns), channels, layout.card.preprocessing.image_size
         )
         flops += sum(self.inputs.teachers.try_out()[1]) if settings.labels == "online" else 0
         return Needs(
@@ -149,7 +149,7 @@ class Train(Stage):
             f"({layout.views * self.epochs:,} views) on {settings.labels} labels",
             files=[MODEL, REPORT],
             disk_bytes=7 * sum(tensor.nbytes for tensor in model.parameters()),  # With two checkpoints, for a moment.
-            cache_bytes=self.inputs.image_cache_bytes(layout.teacher),
+            cache_bytes=self.inputs.image_cache_bytes(layout.card),
             flops=flops * layout.views * self.epochs,
             steps=layout.batches * self.epochs,
         )
@@ -183,7 +183,7 @@ class Train(Stage):
                 )
 
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
-        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.teacher.preprocessing
+        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.card.preprocessing
         views, teacher = self._views(runtime)
         spare = self.inputs.cache_bytes - views.fetch.cache.bytes
         validation = (
@@ -204,7 +204,7 @@ class Train(Stage):
             self._save(learner, scores)
 
     def _save(self, learner: Learner, scores: Scores) -> None:
-        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.teacher.preprocessing
+        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.card.preprocessing
         repeats = learner.channels // preprocessing.channels
         preprocessing = preprocessing.model_copy(
             update={"mean": preprocessing.mean * repeats, "std": preprocessing.std * repeats}

@@ -1,1 +1,1 @@
-"""Everything that is written to disk, and how it is read back."""
+"""Output folders: manifests, files that are whole or absent, and checkpoints."""

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from redistill.errors import RedistillError
+from redistill.labels.store import LabelStore
+from redistill.labels.writing import choose_codec, write_store
 from redistill.recipe.schema import ENCODING_KEYS, Recipe
-from redistill.store.label_writing import choose_codec, write_store
-from redistill.store.labels import LabelStore
 from redistill.store.manifest import Spec
 from redistill.store.output import Output
 

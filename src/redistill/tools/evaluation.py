@@ -103,10 +103,10 @@ def _summary(jobs: list[Recipe]) -> Any:
 def _teacher_top1(inputs: Inputs, runtime: Runtime) -> float | None:
     """On the students' validation images, among the students' classes."""
     layout = inputs.layout(inputs.teachers.card).model_copy(update={"teacher_mode": "eval"})
-    images = inputs.validation_images(layout.teacher.classes, layout.columns, chosen=True)
+    images = inputs.validation_images(layout.card.classes, layout.columns, chosen=True)
     assert images is not None
     with runtime.tuned():
-        validation = Validation(images, layout.teacher.preprocessing, inputs.recipe.data.val_crop, 0, runtime)
+        validation = Validation(images, layout.card.preprocessing, inputs.recipe.data.val_crop, 0, runtime)
         return validation(inputs.labeller(layout, runtime)).top1
 
 

@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import listed
+from redistill.labels.codecs.choosing import unpack_codec
+from redistill.labels.store import CATALOG, CODEC, Layout
 from redistill.runtime.console import size_text
 from redistill.stages.teachers import TeacherDetails
-from redistill.store.codecs.choosing import unpack_codec
-from redistill.store.labels import CATALOG, CODEC, Layout
 from redistill.store.manifest import Manifest
 from redistill.store.report import REPORT, Report
-from redistill.tools.outputs import Outputs
+from redistill.tools.run_folder import RunFolder
 
 
-def describe(outputs: Outputs) -> dict[str, Any]:
+def describe(outputs: RunFolder) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for kind, (folder, manifest) in outputs.finished.items():
         spec = manifest.spec
@@ -47,10 +47,10 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
             layout, fitted = manifest.details_as(Layout, folder), unpack_codec(manifest.read_file(folder, CODEC))
             growing = sum(entry.bytes for name, entry in manifest.files.items() if name not in (CATALOG, CODEC))
             return {
-                "teacher": layout.teacher.model,
+                "teacher": layout.card.model,
                 "classes": layout.class_names,
-                **layout.teacher.preprocessing.model_dump(),
-                **layout.model_dump(exclude={"teacher", "columns", "chosen_classes", "skipped", "shard_batches"}),
+                **layout.card.preprocessing.model_dump(),
+                **layout.model_dump(exclude={"card", "columns", "chosen_classes", "skipped", "shard_batches"}),
                 "codec": fitted and fitted.codec.name,
                 "signal_lost": fitted and fitted.signal_lost,
                 "bytes_per_view": round(growing / (layout.views * layout.epochs), 1),

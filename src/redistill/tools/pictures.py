@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from redistill.data.folder import FolderSource
-from redistill.data.real import members_by_class
+from redistill.batches.stored import labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
-from redistill.loading.stored import labelled_images, stored_views
-from redistill.store.labels import LabelStore
-from redistill.tools.outputs import Outputs
+from redistill.labels.store import LabelStore
+from redistill.sources.folder import FolderSource
+from redistill.sources.split import members_by_class
+from redistill.tools.run_folder import RunFolder
 
 _MOST = 10
 Cell = tuple[np.ndarray, str]
 
 
-def draw(outputs: Outputs, file: Path) -> None:
+def draw(outputs: RunFolder, file: Path) -> None:
     """A label store is drawn as its first batch; a run or an image set as its images."""
     if "images" in outputs.finished or (outputs.is_run and outputs.images.is_dir()):
         rows = image_rows(outputs.images)

@@ -1,20 +1,20 @@
 """`redistill verify`."""
 
-from redistill.data.cache import ImageCache
-from redistill.data.folder import FolderSource
+from redistill.batches.cache import ImageCache
+from redistill.batches.checking import TOLERANCE, logit_mismatch, sampled
+from redistill.batches.stored import labelled_images
 from redistill.errors import RedistillError
-from redistill.loading.checking import TOLERANCE, logit_mismatch, sampled
-from redistill.loading.stored import labelled_images
+from redistill.labels.store import CATALOG, LabelStore, Layout, read_catalog
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
+from redistill.sources.folder import FolderSource
 from redistill.stages.inputs import Inputs
-from redistill.store.labels import CATALOG, LabelStore, Layout, read_catalog
-from redistill.tools.outputs import Outputs
+from redistill.tools.run_folder import RunFolder
 
 
-def verify_files(outputs: Outputs) -> None:
+def verify_files(outputs: RunFolder) -> None:
     problems = [f"{folder} is unfinished" for folder in outputs.unfinished]
     for kind, (folder, manifest) in outputs.finished.items():
         damaged = manifest.problems(folder, deep=True)
@@ -42,14 +42,14 @@ def verify_files(outputs: Outputs) -> None:
         )
 
 
-def verify_logits(outputs: Outputs, recipe: Recipe) -> None:
+def verify_logits(outputs: RunFolder, recipe: Recipe) -> None:
     if "labels" not in outputs.finished:
         raise RedistillError("--teacher checks stored labels, and this folder has none")
     store = LabelStore(outputs.finished["labels"][0])
-    layout, preprocessing = store.layout, store.layout.teacher.preprocessing
+    layout, preprocessing = store.layout, store.layout.card.preprocessing
     recipe = changed(recipe, {"data.image_size": preprocessing.image_size, "runtime.precision": "fp32"})
     inputs, runtime = Inputs(recipe), Runtime.start(recipe.runtime)
-    if len(inputs.teachers.card.classes.names) != len(layout.teacher.classes.names):
+    if len(inputs.teachers.card.classes.names) != len(layout.card.classes.names):
         raise RedistillError(f"the recipe's teacher has other classes than the one that made {store.folder}")
     cache = ImageCache(labelled_images(store, outputs.images), preprocessing.channels, 0)
     batches = [store.read(*divmod(number, layout.batches)) for number in sampled(layout.epochs * layout.batches, 8)]
@@ -59,6 +59,6 @@ def verify_logits(outputs: Outputs, recipe: Recipe) -> None:
     if mismatch > TOLERANCE:
         raise RedistillError(
             f"the teacher's logits are {mismatch:.0%} away from those in {store.folder}. They were made by another "
-            f"teacher ({layout.teacher.model} is recorded), or from other views."
+            f"teacher ({layout.card.model} is recorded), or from other views."
         )
     say(f"teacher: the logits of {len(batches)} sampled batches agree within {max(mismatch, 0):.2%}")

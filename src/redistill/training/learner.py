@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from redistill.data.planner import rows_of
-from redistill.loading.views import Batch
+from redistill.batches.planner import rows_of
+from redistill.batches.views import Batch
+from redistill.models.frozen import place, use_batch_statistics
 from redistill.models.registry import logits_of
-from redistill.models.teacher import place, use_batch_statistics
 from redistill.recipe.schema import Optimisation
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.console import warn

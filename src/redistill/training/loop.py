@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from redistill.batches.views import Batch
 from redistill.errors import RedistillError, Stopped
-from redistill.loading.views import Batch
 from redistill.models.card import Preprocessing
 from redistill.recipe.schema import Optimisation
 from redistill.runtime.context import Runtime

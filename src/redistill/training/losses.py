@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from redistill.loading.views import Batch
+from redistill.batches.views import Batch
 from redistill.recipe.schema import Train
 
 Loss = Callable[[torch.Tensor, Batch], torch.Tensor]

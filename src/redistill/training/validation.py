@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from redistill.data.cache import ImageCache
-from redistill.data.planner import CentrePlanner
-from redistill.data.source import Source
+from redistill.batches.cache import ImageCache
+from redistill.batches.planner import CentrePlanner
+from redistill.batches.stream import stream
+from redistill.batches.views import Views
 from redistill.fetcher import BatchKey
-from redistill.loading.stream import stream
-from redistill.loading.views import Views
 from redistill.models.card import Preprocessing
 from redistill.runtime.context import Runtime
+from redistill.sources.source import Source
 
 _PIXELS_A_BATCH = {"cpu": 128 * 32 * 32, "cuda": 128 * 224 * 224}
 

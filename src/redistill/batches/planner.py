@@ -1,0 +1,154 @@
+"""Drawing plans. A plan depends on the seed, the stage and the position, never on workers, ranks or what ran before."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from redistill.batches.sampler import BatchRepetitionSampler
+from redistill.labels.plan import Plan
+from redistill.recipe.schema import Augmentation
+from redistill.runtime.randomness import random_state
+
+VERSION = "redistill/1"
+"""Changes whenever the same settings would give other plans."""
+
+Shapes = Callable[[np.ndarray], np.ndarray]
+
+_ASPECTS = (3 / 4, 4 / 3)
+_TRIES = 10
+
+
+def resized_crops(
+    random: np.random.RandomState,
+    shapes: np.ndarray,
+    scale: tuple[float, float],
+    aspects: tuple[float, float] = _ASPECTS,
+) -> np.ndarray:
+    """Boxes with the distribution of torchvision's `RandomResizedCrop`, for int [n, 2] heights and widths."""
+    draws = random.random_sample((len(shapes), 2 * _TRIES + 2))
+    area = shapes.prod(axis=1)[:, None] * (scale[0] + (scale[1] - scale[0]) * draws[:, :_TRIES])
+    aspect = aspects[0] * (aspects[1] / aspects[0]) ** draws[:, _TRIES:-2]
+    tries = np.sqrt(np.stack([area / aspect, area * aspect], axis=2)).round().astype(np.int64)
+    fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=2)
+    sizes = tries[np.arange(len(shapes)), fits.argmax(axis=1)]
+    corners = (draws[:, -2:] * (shapes - sizes + 1)).astype(np.int64)
+    widest = np.minimum(shapes, (shapes[:, ::-1] * [1 / aspects[0], aspects[1]]).round().astype(np.int64))
+    return np.where(fits.any(axis=1)[:, None], np.hstack([corners, sizes]), np.hstack([(shapes - widest) // 2, widest]))
+
+
+def centre_crops(shapes: np.ndarray, share: float = 1.0) -> np.ndarray:
+    """Squares of `share` of the short side."""
+    sizes = np.maximum(1, (shapes.min(axis=1, keepdims=True) * share).round()).astype(np.int64).repeat(2, axis=1)
+    return np.hstack([((shapes - sizes) / 2).round().astype(np.int64), sizes])
+
+
+class Planner(Protocol):
+    batches: int
+
+    def plan(self, epoch: int, batch: int, shapes: Shapes, part: tuple[int, int] = (0, 1)) -> Plan: ...
+
+
+def rows_of(rows: int, part: tuple[int, int]) -> range:
+    """The rows of a batch that go to rank `part[0]` of `part[1]`. The first ranks get any that are left over."""
+    rank, ranks = part
+    each, extra = divmod(rows, ranks)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+class RandomPlanner:
+    """Shuffled, cropped, flipped and mixed views."""
+
+    def __init__(
+        self, images: int, settings: Augmentation, side: int, seed: int, stage: str, teacher_group: int = 0
+    ) -> None:
+        self._images, self._settings, self._side, self._teacher_group = images, settings, side, teacher_group
+        self._seed = int(random_state(seed, stage).randint(2**63, dtype=np.int64))
+        self._sampler = BatchRepetitionSampler(
+            range(images), settings.batch_size, settings.repetitions, 2, settings.input_repetition, seed=self._seed
+        )
+        self._order: tuple[int, np.ndarray] | None = None
+        self.batches = len(self._sampler)
+        self.views = images * settings.repetitions
+        self.rows = min(self._sampler.distinct, images) * settings.repetitions
+        """In a full batch."""
+
+    def plan(self, epoch: int, batch: int, shapes: Shapes, part: tuple[int, int] = (0, 1)) -> Plan:
+        """The whole batch's plan. Only the boxes of `part`'s rows and their partners are meant to be drawn."""
+        settings, distinct = self._settings, self._sampler.distinct
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, random_state(self._seed, "order", epoch).permutation(self._images).astype(np.int64)
+        chosen = self._order[1][batch * distinct : (batch + 1) * distinct]
+        slots, (partners,), batch_seed = self._sampler.arrange(len(chosen), epoch, batch)
+        indices = chosen[slots]
+
+        mine = np.array(rows_of(len(indices), part), np.int64)
+        needed = np.union1d(mine, partners[mine])
+        sizes = np.ones((len(indices), 2), np.int64)
+        sizes[needed] = shapes(indices[needed])  # For an image that is not cached, this opens its file.
+
+        random = random_state(batch_seed, "views", epoch, batch)
+        boxes = self._boxes(random, sizes)
+        flips = (random.random_sample(len(indices)) < 0.5) & settings.flip
+        tiles = None
+        if settings.shuffle_tiles > 1:
+            tiles = random.random_sample((len(indices), 2, settings.shuffle_tiles)).argsort(axis=2)
+        plan = Plan(indices, boxes, flips, tiles=tiles, teacher_group=self._teacher_group)
+        return plan if settings.mix == "none" else self._mixed(plan, partners, random)
+
+    def most_bytes(self, longest_side: int) -> int:
+        """An upper bound on one epoch's packed plans, for images of at most `longest_side` pixels."""
+        padded = longest_side + (2 * self._settings.padding * longest_side // self._side + 2) * (
+            self._settings.crop == "pad"
+        )
+
+        def size(batch: int) -> int:
+            plan = self.plan(0, batch, lambda indices: np.ones((len(indices), 2), np.int64))
+            corner = padded if self._settings.crop == "pad" else longest_side - 1
+            boxes = np.tile([corner, corner, longest_side, longest_side], (len(plan), 1))
+            tiles = None if plan.tiles is None else np.full_like(plan.tiles, plan.tiles.shape[2] - 1)
+            return len(
+                replace(
+                    plan,
+                    indices=np.full(len(plan), self._images - 1),
+                    boxes=boxes,
+                    flips=plan.flips | True,
+                    tiles=tiles,
+                ).pack()
+            )
+
+        return (self.batches - 1) * size(0) + size(self.batches - 1)
+
+    def _boxes(self, random: np.random.RandomState, shapes: np.ndarray) -> np.ndarray:
+        if self._settings.crop == "resized":
+            return resized_crops(random, shapes, self._settings.crop_scale)
+        boxes = centre_crops(shapes)
+        if self._settings.crop == "pad":  # Padding is in the view's pixels, whatever the image's size.
+            shifts = random.randint(-self._settings.padding, self._settings.padding + 1, (len(shapes), 2), np.int64)
+            boxes[:, :2] += (shifts * boxes[:, 2:] / self._side).round().astype(np.int64)
+        return boxes
+
+    def _mixed(self, plan: Plan, partners: np.ndarray, random: np.random.RandomState) -> Plan:
+        settings, side = self._settings, self._side
+        alpha = {"cutmix": 1.0, "mixup": 0.8}[settings.mix] if settings.mix_alpha == "auto" else settings.mix_alpha
+        lam = float(np.float32(random.beta(alpha, alpha)))  # As it is stored.
+        box = None
+        if settings.mix == "cutmix":
+            half = int(side * math.sqrt(1 - lam)) // 2
+            row, column = random.randint(side, size=2, dtype=np.int64).tolist()
+            box = (max(row - half, 0), max(column - half, 0), min(row + half, side), min(column + half, side))
+        return replace(plan, partners=partners, lam=lam, mix_box=box)
+
+
+class CentrePlanner:
+    """Every image once, in order, cropped to its centre: for validation."""
+
+    def __init__(self, images: int, batch_size: int, share: float) -> None:
+        self._images, self._batch_size, self._share = images, batch_size, share
+        self.batches = -(-images // batch_size)
+
+    def plan(self, epoch: int, batch: int, shapes: Shapes, part: tuple[int, int] = (0, 1)) -> Plan:
+        indices = np.arange(batch * self._batch_size, min((batch + 1) * self._batch_size, self._images))
+        return Plan(indices, centre_crops(shapes(indices), self._share), np.zeros(len(indices), bool))

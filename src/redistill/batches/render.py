@@ -1,0 +1,155 @@
+"""A plan becomes pixels. Relabel and train both come here, so the student sees what the teacher saw."""
+
+from collections import defaultdict
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from redistill.batches.cache import ImageCache
+from redistill.labels.plan import Plan
+from redistill.runtime.context import to_device
+
+_SMALL_SIDE = 64  # Up to here, a CPU resamples a whole batch faster than it does one image after another.
+# With weights in 2048ths, every product and sum is exact in float32 and in TF32: all devices give the same pixels.
+_WEIGHT_STEPS = 2048
+_PIXELS_A_CALL = {"cpu": 1 << 17, "cuda": 1 << 25}
+
+
+def crop(cache: ImageCache, plan: Plan, side: int) -> torch.Tensor:
+    """Each row cropped, resized and flipped on the CPU: uint8 [rows, side, side, channels].
+
+    How a row is resampled depends on its image's size alone, so the result does not depend on what is cached.
+    """
+    small = max(*cache.first_shape, side) <= _SMALL_SIDE
+    if small and (pixels := cache.as_one_tensor()) is not None:
+        return crop_batch(pixels, plan, side)
+    rows_of_image = defaultdict(list)
+    for row, index in enumerate(plan.indices.tolist()):
+        rows_of_image[index].append(row)
+    views = torch.empty(len(plan), side, side, cache.channels, dtype=torch.uint8)
+    together: dict[int, np.ndarray] = {}
+    for index, image in cache.images(plan.indices):
+        for row in rows_of_image[index]:
+            if small and image.shape[:2] == cache.first_shape:
+                together[row] = image
+            else:
+                tiles = None if plan.tiles is None else plan.tiles[row]
+                views[row] = crop_one(image, plan.boxes[row], side, bool(plan.flips[row]), tiles)
+    if together:
+        rows = np.array(list(together))
+        tiles = None if plan.tiles is None else plan.tiles[rows]
+        part = Plan(np.arange(len(rows)), plan.boxes[rows], plan.flips[rows], tiles=tiles)
+        views[rows] = crop_batch(torch.from_numpy(np.stack(list(together.values()))), part, side)
+    return views
+
+
+def crop_one(
+    image: np.ndarray, box: np.ndarray, side: int, flip: bool = False, tiles: np.ndarray | None = None
+) -> torch.Tensor:
+    """uint8 [height, width, channels] to uint8 [side, side, channels]."""
+    top, left, height, width = box.tolist()
+    if tiles is not None:
+        for axis in (0, 1):
+            image = image.take(_tile_order(tiles[None, axis], image.shape[axis])[0], axis)
+    if margin := max(0, -top, -left, top + height - image.shape[0], left + width - image.shape[1]):
+        image = np.pad(image, ((margin, margin), (margin, margin), (0, 0)))
+    part = torch.from_numpy(image[top + margin : top + margin + height, left + margin : left + margin + width])
+    part = (part.flip(1) if flip else part.contiguous())[None].permute(0, 3, 1, 2)
+    return F.interpolate(part, (side, side), mode="bilinear", antialias=True)[0].permute(1, 2, 0)
+
+
+def crop_batch(images: torch.Tensor, plan: Plan, side: int) -> torch.Tensor:
+    """The same for uint8 [images, height, width, channels] on any device, as two matrix products a row.
+
+    Crop, padding, tile order and flip are all in the matrices.
+    """
+    _, height, width, channels = images.shape
+    at_once = max(1, _PIXELS_A_CALL.get(images.device.type, 1 << 25) // max(height * width, side * side))
+    views = torch.empty(len(plan), side, side, channels, dtype=torch.uint8, device=images.device)
+    for start in range(0, len(plan), at_once):
+        rows = slice(start, start + at_once)
+        top, left, tall, wide = plan.boxes[rows].T
+        tiles = (None, None) if plan.tiles is None else plan.tiles[rows].swapaxes(0, 1)
+        down = _weights(top, tall, np.zeros_like(plan.flips[rows]), tiles[0], height, side, images.device)
+        across = _weights(left, wide, plan.flips[rows], tiles[1], width, side, images.device)
+        chosen = images.index_select(0, to_device(plan.indices[rows], images.device))
+        planes = chosen.permute(0, 1, 3, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        # Like Pillow: across first, rounding after each pass.
+        narrow = torch.bmm(planes.flatten(1, 2), across.mT).round_().view(-1, height, channels * side)
+        done = torch.bmm(down, narrow).round_().clamp_(max=255)
+        views[rows] = done.view(-1, side, channels, side).permute(0, 1, 3, 2)
+    return views
+
+
+def _weights(
+    start: np.ndarray,
+    length: np.ndarray,
+    flips: np.ndarray,
+    tiles: np.ndarray | None,
+    size: int,
+    side: int,
+    device: torch.device,
+) -> torch.Tensor:
+    """float32 [rows, side, size]: the share that each of an axis's `size` pixels has in each of the view's."""
+    if max(size, side) <= _SMALL_SIDE and length.max() <= size and np.abs(start).max() <= size:
+        windows = _filter_table(size, side, device).unfold(3, size, 1)
+        flip, long, shift = to_device(np.stack([flips, length - 1, size - start]), device)
+        weights = windows[flip, long, :, shift]
+    else:
+        starts, lengths, flipped = to_device(np.stack([start, length, flips]), device)
+        weights = _filter(starts, lengths, flipped, size, side)
+    if tiles is not None:
+        shown_at = to_device(_tile_order(tiles, size).argsort(axis=1), device)
+        weights = weights.gather(2, shown_at[:, None].expand_as(weights))
+    return weights
+
+
+def _filter(start: torch.Tensor, length: torch.Tensor, flips: torch.Tensor, size: int, side: int) -> torch.Tensor:
+    """Pillow's bilinear filter, which widens as it shrinks, over the box and no further."""
+    start, length, flips = start[:, None, None], length[:, None, None], flips[:, None, None]
+    output = torch.arange(side, device=start.device)[:, None]
+    centres = (2 * torch.where(flips.bool(), side - 1 - output, output) + 1) * length
+
+    def triangle(places: torch.Tensor) -> torch.Tensor:  # In whole numbers: units of 1 / (2 * side) of a pixel.
+        heights = 2 * length.clamp(min=side) - ((2 * places + 1) * side - centres).abs()
+        return heights.clamp(min=0) * ((places >= 0) & (places < length))
+
+    pixels = torch.arange(size, device=start.device)
+    total = triangle(pixels).sum(2, keepdim=True)  # No box is larger than its image.
+    return ((2 * _WEIGHT_STEPS * triangle(pixels - start) + total) // (2 * total)) / _WEIGHT_STEPS
+
+
+@lru_cache(maxsize=8)
+def _filter_table(size: int, side: int, device: torch.device) -> torch.Tensor:
+    """[flip, length - 1, side, 3 * size]: the filter of every box length, with room to slide it either way."""
+    lengths = torch.arange(1, size + 1, device=device)
+    plain = _filter(lengths * 0, lengths, lengths * 0, size, side)
+    return F.pad(torch.stack([plain, plain.flip(1)]), (size, size))
+
+
+def _tile_order(tiles: np.ndarray, size: int) -> np.ndarray:
+    """int64 [rows, size]: the pixel that each place shows, for [rows, f] orders of tiles. A remainder stays put."""
+    tile = size // tiles.shape[1]
+    order = np.tile(np.arange(size), (len(tiles), 1))
+    order[:, : tile * tiles.shape[1]] = (tiles[:, :, None] * tile + np.arange(tile)).reshape(len(tiles), -1)
+    return order
+
+
+def mix_and_normalise(
+    views: torch.Tensor, plan: Plan, rows: int, mean: torch.Tensor, std: torch.Tensor
+) -> torch.Tensor:
+    """The first `rows` of uint8 [n, side, side, channels], as float32 [rows, channels, side, side], channels-last."""
+    images = views[:rows].float()
+    if plan.partners is not None:
+        partners = to_device(plan.partners[:rows], views.device)
+        if plan.mix_box is None:
+            images.lerp_(views.index_select(0, partners).float(), 1 - plan.lam)
+        else:
+            top, left, bottom, right = plan.mix_box
+            images[:, top:bottom, left:right] = views[:, top:bottom, left:right].index_select(0, partners)
+    # A whole line's worth of factors at once: three would be too few for the CPU's vector units.
+    lines = images.flatten(2)
+    lines.mul_((1 / (255 * std)).flatten().repeat(views.shape[2])).sub_((mean / std).flatten().repeat(views.shape[2]))
+    return images.permute(0, 3, 1, 2)

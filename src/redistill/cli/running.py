@@ -1,0 +1,52 @@
+"""`run`, and each stage alone."""
+
+import argparse
+import shlex
+
+from redistill.cli.flags import AddCommand, run_flags
+from redistill.cli.settings import load_plugins, recipe_of
+from redistill.upstream import flags as upstream
+
+
+def add_commands(command: AddCommand) -> None:
+    summaries = {
+        "run": "run every unfinished stage",
+        "squeeze": "train the teacher",
+        "recover": "make the distilled images",
+        "relabel": "store the teacher's labels of every batch",
+        "train": "train a student",
+    }
+    for name, summary in summaries.items():
+        sub = command(name, summary, _stages)
+        run_flags(sub)
+        upstream.add_flags(sub, name)
+
+
+def _stages(options: argparse.Namespace) -> None:
+    recipe = recipe_of(options)
+    load_plugins(options.plugin)
+    from redistill.pipeline import execute
+    from redistill.recipe.schema import STAGES
+    from redistill.runtime.console import say
+    from redistill.store.report import Report
+    from redistill.upstream.converting import with_converted_labels
+
+    if options.command == "train":
+        converted = with_converted_labels(recipe, upstream.given_flags(options), options)
+        if converted is None:
+            return
+        recipe = converted
+    names = list(STAGES) if options.command == "run" else [options.command]
+    execute(recipe, names, options.overwrite, options.dry_run)
+    if options.dry_run:
+        return
+    say("")
+    if "train" in names and (report := Report.read(recipe.folder("train"))).val_images:
+        say(
+            f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on "
+            f"{report.val_images:,} validation images"
+        )
+    for name in names:
+        if recipe.folder(name).is_dir():
+            say(f"{STAGES[name] + ':':9}{recipe.folder(name)}")
+    say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")

@@ -1,0 +1,57 @@
+"""From flags to a recipe. Nothing here imports torch, so a refused recipe is answered at once."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import sys
+import zlib
+from pathlib import Path
+
+from redistill.errors import RedistillError
+from redistill.recipe.loading import SAVED_NAME, Layer, layer, load_recipe
+from redistill.recipe.schema import Recipe
+from redistill.recipe.text import read_assignment
+from redistill.upstream import flags as upstream
+
+
+def overrides_of(options: argparse.Namespace) -> list[Layer]:
+    return [layer(map(read_assignment, options.set), "--set")]
+
+
+def recipe_of(options: argparse.Namespace) -> Recipe:
+    overrides, flags, stage = overrides_of(options), upstream.given_flags(options), options.command
+    if not flags:
+        return load_recipe(options.config, options.run_dir, overrides)
+    if os.environ.get("RANK", "0") == "0":
+        for notice in upstream.notices(stage, flags):
+            print(f"notice: {notice}", file=sys.stderr)
+    alone = options.config is None and not (options.run_dir and Path(options.run_dir, SAVED_NAME).is_file())
+    config = "upstream" if alone else options.config
+    under = load_recipe(config, options.run_dir).flat()
+    layers = [layer([(key, value)], flag) for flag, key, value in upstream.as_settings(stage, flags, under, alone)]
+    recipe = load_recipe(config, options.run_dir, layers + overrides)
+    if alone and recipe.run_dir == Path(under["run_dir"]) and not options.run_dir:
+        # Each such job logs on its own, so that several can run at once.
+        job = f"{recipe.folder(stage).resolve()} {recipe.recover.ipc_start} {recipe.recover.ipc}"
+        return recipe.model_copy(update={"run_dir": recipe.run_dir / f"{stage}-{zlib.crc32(os.fsencode(job)):08x}"})
+    return recipe
+
+
+def load_plugins(names: list[str]) -> None:
+    """The only way in for the user's code: a name in a recipe or manifest is never imported."""
+    for name in names:
+        path = Path(name).expanduser()
+        is_file = path.suffix == ".py"
+        # On the path, the module can be imported again by workers that are spawned.
+        sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))
+        module = path.stem if is_file else name
+        try:
+            found = importlib.util.find_spec(module)
+        except (ImportError, ValueError):
+            found = None
+        if found is None or (is_file and not path.is_file()):
+            raise RedistillError(f"--plugin {name}: there is no such module or file")
+        if is_file and Path(found.origin or "").resolve() != path.resolve():
+            raise RedistillError(f"--plugin {name}: the name {module} is taken by {found.origin}. Rename the file.")
+        importlib.import_module(module)

@@ -1,0 +1,7 @@
+"""`pack`, `push` and `pull`."""
+
+from redistill.cli.flags import AddCommand
+
+
+def add_commands(command: AddCommand) -> None:
+    """Adds the commands of this module."""

@@ -1,1 +1,0 @@
-"""Images in, pixels out: sources, the cache, plans and rendering."""

@@ -1,0 +1,123 @@
+"""Writing a label store."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from redistill.errors import RedistillError
+from redistill.labels.codecs.choosing import Choice, Fitted
+from redistill.labels.plan import Plan
+from redistill.labels.shards import Shard, pack_shard, shard_name
+from redistill.labels.store import CATALOG, CODEC, Catalog, Layout, seal_of
+from redistill.recipe.schema import Encoding
+from redistill.runtime.console import Progress, say, size_text
+from redistill.store.files import digest_of_file, require_space
+from redistill.store.manifest import FileEntry, Spec
+from redistill.store.output import Output
+
+# Upper bounds, for budgets.
+_RECORD_BYTES = 17  # Its offset, its digest, and the rest of its last byte.
+_SHARD_BYTES = 480  # Its header, and its line in the manifest.
+_MANIFEST_BYTES = 1000  # Beyond the spec and the layout.
+
+
+def choose_codec(settings: Encoding, spec: Spec, layout: Layout, plan_bytes: int, catalog_bytes: int) -> Choice:
+    """The codec for a store whose plans and catalog take at most so many bytes."""
+    records = layout.epochs * layout.batches
+    shards = records / layout.shard_batches + 1  # Unrounded, so that a store keeps its budget when it is extended.
+    growing = plan_bytes + records * _RECORD_BYTES + round(shards * _SHARD_BYTES)
+    manifest = len(json.dumps([spec.model_dump(), layout.model_dump()])) + _MANIFEST_BYTES
+    return Choice(settings, len(layout.columns), layout.epochs * layout.views, growing, manifest + catalog_bytes)
+
+
+class LabelWriter:
+    """Encodes and writes each shard in the background, while the next is computed."""
+
+    def __init__(self, output: Output, layout: Layout, fitted: Fitted) -> None:
+        self._output, self._layout, self._fitted = output, layout, fitted
+        self._seal = seal_of(output.spec, fitted.codec.name, fitted.pack())
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._listed = manifest.files if (manifest := output.manifest()) else {}
+        self.files: dict[str, FileEntry] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._thread.shutdown()
+        if not isinstance(error[1], Exception):
+            self._wait()
+
+    def keep_if_sound(self, batches: range) -> bool:
+        """Whether an earlier run left this shard, whole."""
+        name = shard_name(batches)
+        path = self._output.folder / name
+        with suppress(RedistillError):
+            for _ in Shard(path, batches, self._seal):
+                pass
+            entry = FileEntry(path.stat().st_size, digest_of_file(path))
+            if self._listed.get(name, entry) == entry:
+                self.files[name] = entry
+        return name in self.files
+
+    def write(self, batches: range, labelled: Sequence[tuple[Plan, np.ndarray]]) -> None:
+        def work() -> None:
+            records = [plan.pack() + self._fitted.codec.encode(logits) for plan, logits in labelled]
+            self.files[shard_name(batches)] = self._output.write(
+                shard_name(batches), pack_shard(records, batches, self._seal)
+            )
+
+        self._wait()
+        self._pending = self._thread.submit(work)
+
+    def _wait(self) -> None:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def finish(self, catalog: Catalog, shards: dict[str, FileEntry]) -> None:
+        """`shards`: those of every rank."""
+        output, layout, (codec, lost) = self._output, self._layout, self._fitted
+        fixed = {CATALOG: output.write(CATALOG, catalog.pack()), CODEC: output.write(CODEC, self._fitted.pack())}
+        output.finish(fixed | shards, layout.model_dump(mode="json"))
+        growing, once = (sum(entry.bytes for entry in files.values()) for files in (shards, fixed))
+        say(
+            f"labels: {size_text(growing + once)} in {output.folder}, as {codec.name}: "
+            f"{growing / (layout.epochs * layout.views):.1f} bytes a view"
+            + ("" if lost is None else f", {lost:.1%} of the signal lost")
+        )
+
+
+def write_store(
+    output: Output,
+    layout: Layout,
+    catalog: Catalog,
+    fitted: Fitted,
+    batches: Iterator[tuple[Plan, np.ndarray]],
+    overwrite: bool,
+) -> None:
+    """Write a whole store from labels that exist already, given in order."""
+    if (differences := output.differences()) and output.manifest() and not overwrite:
+        raise output.refusal(differences)
+    output.check_free(layout.file_names())
+    if output.is_finished(deep=True):
+        return
+    require_space(
+        output.folder, layout.epochs * layout.views * fitted.codec.bits // 8, "Choose a folder on another disk."
+    )
+    with output.locked():
+        output.clear()
+        output.begin(layout.file_names(), {})
+        progress = Progress("writing labels", layout.epochs * layout.batches, unit="batch")
+        with LabelWriter(output, layout, fitted) as writer:
+            for shard in layout.shards():
+                writer.write(shard, list(islice(batches, len(shard))))
+                progress.advance(len(shard))
+        progress.close()
+        writer.finish(catalog, writer.files)

@@ -1,1 +1,0 @@
-"""From batch keys to batches on the device, through the fetcher."""

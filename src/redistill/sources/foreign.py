@@ -1,0 +1,119 @@
+"""A user's own data set, read through the user's own loader and collate."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+from torch.utils.data import Subset
+
+from redistill.errors import RedistillError
+from redistill.sources.decode import from_pillow, with_channels
+from redistill.sources.source import Source
+from redistill.store.files import digest_of_json
+
+_TOO_MANY_TO_SCAN = 150_000
+
+
+class Registration(NamedTuple):
+    name: str
+    train: Any
+    val: Any
+    loader_class: Callable[..., Any] | None
+    dims: Sequence[int | None] | None
+    classes: Sequence[str] | None
+
+
+class ForeignSource(Source):
+    def __init__(self, registration: Registration, dataset: Any, split: str) -> None:
+        self.where = f"{registration.name} ({split})"
+        self._dataset = dataset if hasattr(dataset, "__getitem__") and not isinstance(dataset, type) else dataset()
+        self._loader_class, self._dims = registration.loader_class, registration.dims
+        if not hasattr(self._dataset, "__len__") or not len(self._dataset):
+            raise RedistillError(f"{self.where} must be a map-style data set, with a length and at least one sample")
+        labels, contents = self._scan()
+        names = registration.classes or getattr(self._dataset, "classes", None)
+        if all(isinstance(label, str) for label in labels):
+            names = list(names or sorted(set(labels)))
+            labels = [names.index(label) if label in names else -1 for label in labels]
+        names = names or [f"{index:05d}" for index in range(max(labels) + 1)]
+        if not all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
+            raise RedistillError(f"{self.where}: each label must be one of its {len(names)} classes, counted from 0")
+        super().__init__(self.where, [str(name) for name in names], torch.tensor(labels))
+        self._fingerprint = digest_of_json([self.classes, labels, contents])
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def _scan(self) -> tuple[list[Any], str]:
+        """The labels, and a digest of the images. A large data set that lists its `targets` is taken at its word."""
+        if len(self._dataset) > _TOO_MANY_TO_SCAN and hasattr(self._dataset, "targets"):
+            return np.asarray(self._dataset.targets).tolist(), self.where
+        labels, contents = [], xxhash.xxh3_64()
+        for image, label in self._samples(list(range(len(self._dataset)))):
+            labels.append(label.item() if hasattr(label, "item") else label)
+            contents.update(image.tobytes())
+        return labels, contents.hexdigest()
+
+    def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:
+        return (with_channels(image, channels) for image, _ in self._samples(positions))
+
+    def _samples(self, positions: list[int]) -> Iterator[tuple[np.ndarray, Any]]:
+        if self._loader_class is None:
+            for position in positions:
+                image, label = self._pair(self._dataset[position])
+                yield self._pixels(image), label
+            return
+        # A collate may pad to the largest image of its batch. One image a batch keeps each independent of the others.
+        rows = 256 if self._dims and None not in self._dims else 1
+        options = {"batch_size": rows, "shuffle": False, "num_workers": 0}
+        count = 0
+        with torch.random.fork_rng(devices=[]):  # A DataLoader draws a seed each time it starts.
+            batches = iter(self._loader_class(Subset(self._dataset, positions), **options))
+        for batch in batches:
+            for image, label in zip(*self._pair(batch), strict=True):
+                count += 1
+                yield self._pixels(image), label
+        if count != len(positions):
+            raise RedistillError(
+                f"{self.where}: its loader_class gave {count} of {len(positions)} samples. It must drop none."
+            )
+
+    def _pair(self, item: Any) -> tuple[Any, Any]:
+        if isinstance(item, Mapping):
+            image = next((item[key] for key in ("image", "images", "img", "pixel_values", "x") if key in item), None)
+            label = next((item[key] for key in ("label", "labels", "target", "targets", "y") if key in item), None)
+            if image is not None and label is not None:
+                return image, label
+        elif isinstance(item, Sequence) and len(item) >= 2:
+            return item[0], item[1]
+        raise RedistillError(
+            f"{self.where} gave a {type(item).__name__}, not (image, label) or a dict of `image` and `label`"
+        )
+
+    def _pixels(self, image: Any) -> np.ndarray:
+        """uint8 [height, width, channels]."""
+        if isinstance(image, Image.Image):
+            pixels = from_pillow(image, 1 if Image.getmodebase(image.mode) == "L" else 3)
+        else:
+            values = np.atleast_3d(np.asarray(image.detach().cpu() if torch.is_tensor(image) else image))
+            first, last = values.shape[0] in (1, 3, 4), values.shape[-1] in (1, 3, 4)
+            if np.ndim(image) == 3 and first and (torch.is_tensor(image) or not last):
+                values = values.transpose(1, 2, 0)
+            if values.ndim != 3 or values.shape[2] not in (1, 3, 4):
+                raise RedistillError(f"{self.where} gave an image of shape {tuple(np.shape(image))}")
+            white = 1 if values.dtype.kind in "fb" else 255
+            if not -1e-3 <= values.min() <= values.max() <= white + 1e-3:
+                raise RedistillError(
+                    f"{self.where} gave pixels from {values.min():.3g} to {values.max():.3g}. They must be uint8, or "
+                    "floats from 0 to 1. Leave out Normalize, and state data.mean and data.std in the recipe instead."
+                )
+            pixels = values.copy() if values.dtype == np.uint8 else (values * (255 / white)).round().astype(np.uint8)
+        shape = (pixels.shape[2], *pixels.shape[:2])
+        if self._dims and any(declared not in (None, size) for declared, size in zip(self._dims, shape, strict=True)):
+            raise RedistillError(
+                f"{self.where} gave an image of {shape}, but dims is {self._dims}. Use None for a size that varies."
+            )
+        return pixels
