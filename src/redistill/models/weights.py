@@ -15,6 +15,7 @@ import torchvision
 from torch import nn
 
 from redistill.errors import RedistillError, listed
+from redistill.models.card import Card, Classes, Preprocessing
 from redistill.models.registry import build_model, family
 
 State = dict[str, torch.Tensor]
@@ -94,6 +95,29 @@ def published(name: str, weights: str = "pretrained") -> Published:
     entry = _torchvision_weights(name, weights)
     resize = entry.transforms()
     return Published(len(entry.meta["categories"]), resize.crop_size[0], tuple(resize.mean), tuple(resize.std))
+
+
+def known_of(model: str, weights: str) -> tuple[Preprocessing | None, Classes | None]:
+    """What the weights say of themselves, or else the conventions of their model's family. Downloads no weights."""
+    if (path := weights_file(weights)) is None:
+        hub = published(model, weights)
+        classes = Classes.imagenet() if hub.num_classes == 1000 else Classes.numbered(max(hub.num_classes, 1))
+        return Preprocessing(image_size=hub.image_size, mean=hub.mean, std=hub.std), classes
+    if (card := _card_in(path)) is not None:
+        return card.preprocessing, card.classes
+    if family(model) == "registered":
+        return None, None
+    hub = published(model)
+    return Preprocessing(image_size=hub.image_size, mean=hub.mean, std=hub.std), None
+
+
+def _card_in(path: Path) -> Card | None:
+    """The card in a file that redistill wrote. None for any other file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return Card.model_validate_json((file.metadata() or {}).get("redistill", ""))
+    except (safetensors.SafetensorError, OSError, ValueError):
+        return None
 
 
 def _torchvision_weights(name: str, weights: str) -> Any:
