@@ -29,7 +29,9 @@ def logits(rows, seed=0, columns=200, peak=0):
 
 
 def fitted(draw=logits, **settings):
-    return Choice(Encoding(**settings), 200, views=10**6, growing_bytes=0, fixed_bytes=0).fit(draw)
+    return Choice(Encoding(**settings), 200, views=10**6, growing_bytes=0, fixed_bytes=0).fit(
+        (None, row[None]) for row in draw(2000)
+    )
 
 
 def softmax(values, temperature):

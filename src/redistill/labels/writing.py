@@ -32,7 +32,8 @@ def choose_codec(settings: Encoding, spec: Spec, layout: Layout, plan_bytes: int
     shards = records / layout.shard_batches + 1  # Unrounded, so that a store keeps its budget when it is extended.
     growing = plan_bytes + records * _RECORD_BYTES + round(shards * _SHARD_BYTES)
     manifest = len(json.dumps([spec.model_dump(), layout.model_dump()])) + _MANIFEST_BYTES
-    return Choice(settings, len(layout.columns), layout.epochs * layout.views, growing, manifest + catalog_bytes)
+    views = layout.epochs * layout.views
+    return Choice(settings, len(layout.columns), views, growing, manifest + catalog_bytes, layout.views, layout.batches)
 
 
 class LabelWriter:

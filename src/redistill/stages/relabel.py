@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -113,14 +113,9 @@ class Relabel(Stage):
         if path.exists() and (fitted := unpack_codec(path.read_bytes())):
             return fitted
 
-        def draw(rows: int) -> np.ndarray:
-            batches = -(-rows * self.layout.batches // self.layout.views)
-            keys = [BatchKey(*divmod(number, self.layout.batches)) for number in range(batches)]
-            return (
-                torch.cat([teacher(b.images, b.plan.teacher_group) for b in stream(views, keys, runtime)]).cpu().numpy()
-            )
-
-        fitted = self._choice.fit(draw)
+        keys = (BatchKey(*divmod(number, self.layout.batches)) for number in count())
+        with closing(stream(views, keys, runtime)) as batches:
+            fitted = self._choice.fit((b.plan, teacher(b.images, b.plan.teacher_group).cpu().numpy()) for b in batches)
         self.output.write(CODEC, fitted.pack())
         return fitted
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from redistill.errors import RedistillError
 from redistill.labels.store import LabelStore
 from redistill.labels.writing import choose_codec, write_store
@@ -21,13 +19,4 @@ def compress(source: Path, out: Path, recipe: Recipe, overwrite: bool) -> None:
     spec = Spec(kind="labels", settings=old.settings | old.extent | recipe.settings(*ENCODING_KEYS), inputs=inputs)
     plan_bytes = sum(len(plan.pack()) for plan, _ in store)
     choice = choose_codec(recipe.relabel, spec, layout, plan_bytes, len(catalog.pack()))
-
-    def draw(views: int) -> np.ndarray:
-        drawn: list[np.ndarray] = []
-        for _, logits in store:
-            drawn.append(logits)
-            if (views := views - len(logits)) <= 0:
-                break
-        return np.concatenate(drawn)
-
-    write_store(Output(out, spec), layout, catalog, choice.fit(draw), iter(store), overwrite)
+    write_store(Output(out, spec), layout, catalog, choice.fit(iter(store)), iter(store), overwrite)

@@ -1,9 +1,10 @@
 """From the recipe's `codec` and budget to a codec, and back from its file."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from redistill.errors import RedistillError
 from redistill.labels.codecs.base import Codec, signal_lost
 from redistill.labels.codecs.pca import Pca, fit_pca
 from redistill.labels.codecs.plain import Fp16, Fp32, Int8, TopK
+from redistill.labels.plan import Plan
 from redistill.recipe.schema import Encoding
 from redistill.store.files import load_checked
 
@@ -54,6 +56,8 @@ class Choice:
     """At most this much that grows with the views is not logits: plans, indices and the shards' headers."""
     fixed_bytes: int
     """At most this much is the catalog and the rest of the manifest."""
+    epoch_views: int = 1
+    epoch_batches: int = 1
 
     def __post_init__(self) -> None:
         bits, arrays = self._smallest(self.name)
@@ -120,11 +124,13 @@ class Choice:
     def disk_bytes(self) -> int:
         return round(min(self.bits, Fp32(self.columns).bits) * self.views / 8) + self.growing_bytes + self.fixed_bytes
 
-    def fit(self, draw: Callable[[int], np.ndarray]) -> Fitted:
-        """`draw(n)` gives the logits of about n views. A fifth of them are kept back, to measure what is lost."""
+    def fit(self, batches: Iterator[tuple[Plan, np.ndarray]]) -> Fitted:
+        """Draws what it needs of `batches`, which are in stored order. A fifth is kept back, to measure the loss."""
         if self.name in ("fp32", "fp16"):
             return Fitted(CODECS[self.name](self.columns))
-        sample = draw(5 * min(max(2 * self.columns, 64), 1024))
+        rows = 5 * min(max(2 * self.columns, 64), 1024)
+        count = -(-rows * self.epoch_batches // self.epoch_views)
+        sample = np.concatenate([logits for _, logits in islice(batches, count)])
         fitting, held_out = sample[: max(1, len(sample) * 4 // 5)], sample[len(sample) * 4 // 5 :]
         candidates: list[Codec | None] = [Int8(self.columns)]
         if self.name == "topk":
