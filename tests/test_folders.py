@@ -8,8 +8,8 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
-from support import CLASSES, SHARED, contents, make_images, needs_shared, results, sets
+from PIL import Image, PngImagePlugin
+from support import CLASSES, ROOT, SHARED, contents, make_images, needs_shared, results, sets
 from torchvision.datasets import ImageFolder
 
 import redistill
@@ -17,6 +17,7 @@ from redistill import RedistillError
 from redistill.models.card import Classes
 from redistill.recipe.schema import Data
 from redistill.sources import folder
+from redistill.sources.decode import decode, encode, require_encoder
 from redistill.sources.folder import FolderSource
 from redistill.sources.split import Split
 
@@ -115,6 +116,81 @@ def test_exif_rotation_is_applied(tmp_path, name):
     np.testing.assert_allclose(pixels, np.rot90(GRADIENT, -1), atol=10 * name.endswith("jpg"))
 
 
+def exif_block(*tags):
+    """Little-endian EXIF from (tag, type, count, four bytes)."""
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+TURNED = (0x0112, 3, 1, b"\6")
+
+
+@pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated)")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    ("exif", "turns"),
+    [
+        (exif_block(TURNED, (0x0128, 2, 2, b"2")), -1),
+        (exif_block(TURNED, (0x011A, 2, 2, b"7"), (0x0128, 3, 1, b"\2")), -1),
+        (exif_block(TURNED, (0x0128, 3, 1, b"\2"))[:-10], -1),
+        (b"Exif\0\0II*\0", 0),
+        (b"Exif\0\0something else", 0),
+    ],
+    ids=["unit as text", "resolution as text", "cut late", "cut early", "junk"],
+)
+def test_damaged_exif_is_used_as_far_as_it_can_be_read(tmp_path, name, exif, turns):
+    pixels = read_one(tmp_path, Image.fromarray(GRADIENT), name, exif=exif, lossless=True, subsampling=0)
+    np.testing.assert_allclose(pixels, np.rot90(GRADIENT, turns), atol=10 if name == "a.jpg" else 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        ([0, 0.2, 1.02], [0, 51, 255]),
+        ([-0.1, 0.2, 3], [0, 51, 255]),
+        ([np.nan, 0.2, np.inf], [0, 51, 255]),
+        ([0, 51, 200], [0, 51, 200]),
+    ],
+)
+def test_a_float_image_is_white_at_1_or_at_255(tmp_path, values, shown):
+    assert read_one(tmp_path, Image.fromarray(np.float32([values])), "a.tiff", 1).ravel().tolist() == shown
+
+
+def test_large_metadata_does_not_hide_the_pixels(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "x" * 3_000_000, zip=True)
+    pixels = read_one(tmp_path, Image.fromarray(GRADIENT), "a.png", icc_profile=bytes(3_000_000), pnginfo=notes)
+    np.testing.assert_array_equal(pixels, GRADIENT)
+
+
+@pytest.mark.parametrize("format", ["jpeg", "webp", "avif"])
+def test_a_higher_quality_costs_bytes_and_loses_less(format, monkeypatch):
+    if format.upper() not in Image.SAVE:
+        pytest.skip(f"this Pillow cannot write {format}")
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 1), dtype=np.uint8)
+    low, high = (encode(pixels, format, quality) for quality in (20, 95))
+    errors = [np.abs(decode(file, "", 1) - pixels.astype(int)).mean() for file in (low, high)]
+    assert len(low) < len(high) and errors[1] < errors[0] / 2
+    assert not {"exif", "icc_profile", "xmp"} & Image.open(io.BytesIO(high)).info.keys()
+    monkeypatch.delitem(Image.SAVE, format.upper())
+    with pytest.raises(RedistillError, match=f"cannot write {format}"):
+        require_encoder(format)
+
+
+def test_our_outputs_are_never_data(data, finished, tmp_path):
+    photos = shutil.copytree(data / "train", tmp_path / "photos")
+    clean = FolderSource(photos).fingerprint()
+    old_run = shutil.copytree(ROOT / "tests/samples/v1/run", photos / "runs/old")
+    shutil.copy(photos / "ant/000.png", old_run / "picture.png")
+    shutil.copytree(finished / "images", photos / "ant/distilled")
+    for folder_name, marker in [("stopped", ".progress-3.json"), ("new", ".redistill-run")]:
+        (make_images(photos / folder_name, 1) / marker).touch()
+    (photos / "bee/manifest.json").write_text('{"format": "another tool"}')
+    shutil.copy(old_run / "recipe.yaml", photos / "cat")
+    assert FolderSource(photos).fingerprint() == clean
+    assert len(FolderSource(photos / "ant/distilled")) == 9
+
+
 def spoil(root):
     (root / "ant/empty.png").write_bytes(b"")
     (root / "bee/cut.png").write_bytes((root / "bee/000.png").read_bytes()[:300])
@@ -206,6 +282,16 @@ def test_a_flat_validation_folder_is_read_from_its_table(tmp_path, layout):
         for name, target in zip(source.names, source.targets, strict=True)
     }
     assert found == {"000.png": "n2", "001.png": "n1", "002.png": "n2"}
+
+
+@pytest.mark.parametrize("line", ["{}\t{}", "{}\t{}\t0\t3\t9\t9", "{} {} 0 3 9 9", "{}\t{} 0 3 9 9 "])
+def test_an_annotated_class_may_have_spaces(tmp_path, line):
+    root = make_images(tmp_path / "val", 2, classes=["images"])
+    (root / "val_annotations.txt").write_text(
+        line.format("000.png", "bear cub") + "\n" + line.format("001.png", "bear")
+    )
+    source = FolderSource(root)
+    assert source.classes == ["bear", "bear cub"] and list(source.names) == ["images/001.png", "images/000.png"]
 
 
 def test_a_folder_of_splits_is_not_taken_for_two_classes(data):

@@ -69,6 +69,26 @@ def test_a_data_set_that_breaks_the_contract_is_refused(config, data, transform,
         redistill.run(config, "run", {"data.name": "bad"})
 
 
+def registered_with(labels, loader_class):
+    samples = [(torch.zeros(3, 4, 4), label) for label in labels]
+    register_dataset("labelled", samples, loader_class=loader_class, dims=(3, 4, 4))
+    return open_named(Data(name="labelled"), "train")
+
+
+@pytest.mark.parametrize("loader_class", [None, DataLoader])
+@pytest.mark.parametrize("form", [float, np.float32, bool, lambda n: torch.tensor([float(n)]), lambda n: [n]])
+def test_a_whole_number_is_a_label_in_any_type(form, loader_class):
+    source = registered_with(map(form, [1, 0, 1]), loader_class)
+    assert source.targets.tolist() == [1, 0, 1] and source.targets.dtype == torch.int64
+
+
+@pytest.mark.parametrize("loader_class", [None, DataLoader])
+@pytest.mark.parametrize("label", [0.5, float("nan"), torch.tensor([0.3, 0.7]), np.array([1, 0, 1]), [0, 1], -1, 1e18])
+def test_any_other_label_is_refused_in_a_line(label, loader_class):
+    with pytest.raises(RedistillError, match=r"^labelled \(train\), sample 0 has the label [^\n]+$"):
+        registered_with([label] * 3, loader_class)
+
+
 def test_only_plugin_loads_code(cli, refused, config, tmp_path, monkeypatch):
     (tmp_path / "my_plugin.py").write_text(
         "import redistill, torch.nn as nn\n"

@@ -10,11 +10,13 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from redistill.errors import RedistillError
+from redistill.sources.columns import one_label
 from redistill.sources.decode import from_pillow, with_channels
 from redistill.sources.source import Source
 from redistill.store.files import digest_of_json
 
 _TOO_MANY_TO_SCAN = 150_000
+_MOST_CLASSES = 1_000_000
 
 
 class Registration(NamedTuple):
@@ -30,17 +32,25 @@ class ForeignSource(Source):
     def __init__(self, registration: Registration, dataset: Any, split: str) -> None:
         self.where = f"{registration.name} ({split})"
         self._dataset = dataset if hasattr(dataset, "__getitem__") and not isinstance(dataset, type) else dataset()
-        self._loader_class, self._dims = registration.loader_class, registration.dims
+        self._loader_class = registration.loader_class
+        self._dims = registration.dims
         if not hasattr(self._dataset, "__len__") or not len(self._dataset):
             raise RedistillError(f"{self.where} must be a map-style data set, with a length and at least one sample")
-        labels, contents = self._scan()
+        given, contents = self._scan()
+        labels: list[Any] = [one_label(label, f"{self.where}, sample {index}") for index, label in enumerate(given)]
         names = registration.classes or getattr(self._dataset, "classes", None)
         if all(isinstance(label, str) for label in labels):
             names = list(names or sorted(set(labels)))
-            labels = [names.index(label) if label in names else -1 for label in labels]
+            numbers = {name: number for number, name in enumerate(names)}
+            labels = [numbers.get(label, -1) for label in labels]
+        limit = len(names) if names else _MOST_CLASSES
+        for index, label in enumerate(labels):
+            if isinstance(label, str) or not 0 <= label < limit:
+                raise RedistillError(
+                    f"{self.where}, sample {index} has the label {given[index]!r}. "
+                    f"Each label must be one of the data set's classes, by name or counted from 0 to {limit - 1}."
+                )
         names = names or [f"{index:05d}" for index in range(max(labels) + 1)]
-        if not all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
-            raise RedistillError(f"{self.where}: each label must be one of its {len(names)} classes, counted from 0")
         super().__init__(self.where, [str(name) for name in names], torch.tensor(labels))
         self._fingerprint = digest_of_json([self.classes, labels, contents])
 
@@ -51,9 +61,10 @@ class ForeignSource(Source):
         """The labels, and a digest of the images. A large data set that lists its `targets` is taken at its word."""
         if len(self._dataset) > _TOO_MANY_TO_SCAN and hasattr(self._dataset, "targets"):
             return np.asarray(self._dataset.targets).tolist(), self.where
-        labels, contents = [], xxhash.xxh3_64()
+        labels = []
+        contents = xxhash.xxh3_64()
         for image, label in self._samples(list(range(len(self._dataset)))):
-            labels.append(label.item() if hasattr(label, "item") else label)
+            labels.append(label.tolist() if hasattr(label, "tolist") else label)
             contents.update(image.tobytes())
         return labels, contents.hexdigest()
 
@@ -73,7 +84,11 @@ class ForeignSource(Source):
         with torch.random.fork_rng(devices=[]):  # A DataLoader draws a seed each time it starts.
             batches = iter(self._loader_class(Subset(self._dataset, positions), **options))
         for batch in batches:
-            for image, label in zip(*self._pair(batch), strict=True):
+            images, labels = self._pair(batch)
+            # The default collate turns a label that is a list into a list of tensors, one for each of its places.
+            if isinstance(labels, list) and all(getattr(part, "shape", None) == (len(images),) for part in labels):
+                labels = torch.stack(labels, dim=1)
+            for image, label in zip(images, labels, strict=True):
                 count += 1
                 yield self._pixels(image), label
         if count != len(positions):
