@@ -2,16 +2,20 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from redistill.errors import RedistillError, listed
+from redistill.models import wordnet
+from redistill.runtime.console import warn
 
 _NUMBERED = re.compile(r"(?:new)?(\d{1,9})", re.ASCII)
-_WORDNET = re.compile(r"n\d{8}", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 
 
 class Preprocessing(BaseModel):
@@ -57,31 +61,43 @@ class Classes(BaseModel):
 
     @classmethod
     def imagenet(cls) -> "Classes":
-        from timm.data import ImageNetInfo
+        return cls(names=wordnet.ids(1000))
 
-        return cls(names=tuple(ImageNetInfo("imagenet-1k").label_names()))
+    @classmethod
+    def of_count(cls, count: int) -> "Classes":
+        """The WordNet ids of the ImageNet release that has `count` classes, or else numbers."""
+        ids = wordnet.ids(count)
+        return cls(names=ids) if ids else cls.numbered(count)
 
     def adopt(self, folders: Sequence[str]) -> "Classes":
-        """Give nameless classes the names of a training set that has them all."""
-        if self.named or len(folders) != len(self.names) or all(map(_NUMBERED.fullmatch, folders)):
+        """Give nameless classes the names that a training set implies."""
+        count = len(self.names)
+        if self.named:
             return self
-        return Classes(names=tuple(folders))
+        if _count_from_one(folders, count):
+            _note_counting_from_one("the training set", count)
+            return Classes(names=tuple(sorted(folders, key=int)))
+        if len(folders) == count and not all(map(_NUMBERED.fullmatch, folders)):
+            return Classes(names=tuple(folders))
+        if count > 1000 and all(map(wordnet.is_id, folders)):
+            return Classes.of_count(count)
+        return self
+
+    def conflict(self, other: "Classes") -> str | None:
+        """How two networks' recorded classes differ, in words. None if their logits may be averaged."""
+        if len(self.names) != len(other.names):
+            return f"one has {len(self.names)} classes, and the other {len(other.names)}"
+        if self.named and other.named:
+            for index, (own, theirs) in enumerate(zip(self.names, other.names, strict=True)):
+                if set(_spellings(own)).isdisjoint(_spellings(theirs)):
+                    return f"class {index} is {own} in one, and {theirs} in the other"
+        return None
 
     def indices(self, folders: Sequence[str], where: object) -> list[int]:
         """The class index of each folder: by name, by number, by WordNet id, or by position in a complete set."""
-        by_name = {_same(name): index for index, name in enumerate(self.names)}
-        found = [by_name.get(_same(folder)) for folder in folders]
-        numbers = [int(match[1]) for folder in folders if (match := _NUMBERED.fullmatch(folder))]
-        if None in found and len(numbers) == len(folders):
-            own = {int(match[1]): i for i, name in enumerate(self.names) if (match := _NUMBERED.fullmatch(name))}
-            upstream = all(folder.startswith("new") for folder in folders)
-            table = own if len(own) == len(self.names) and not upstream else {i: i for i in range(len(self.names))}
-            found = [table.get(number) for number in numbers]
-        elif None in found and not self.named:
-            if len(self.names) == 1000 and any(map(_WORDNET.fullmatch, folders)):
-                return Classes.imagenet().indices(folders, where)
-            if len(folders) == len(self.names):
-                return list(range(len(folders)))
+        found = self._by_name(folders)
+        if None in found:
+            found = self._by_position(folders, where) or found
         if unknown := [folder for folder, index in zip(folders, found, strict=True) if index is None]:
             raise RedistillError(
                 f"{where} has classes that the teacher lacks: {listed(unknown)}. The teacher's {len(self.names)} "
@@ -90,9 +106,77 @@ class Classes(BaseModel):
             )
         return [index for index in found if index is not None]
 
+    def named_by(self, folders: Sequence[str]) -> list[int] | None:
+        """The class index of each folder, if every one is a class's name. Position never counts."""
+        found = self._by_name(folders)
+        return None if None in found else [index for index in found if index is not None]
 
-def _same(name: str) -> str:
+    def _by_name(self, folders: Sequence[str]) -> list[int | None]:
+        """`007` also finds a class named `7`, and `tench` or `n01440764` one named `tench, Tinca tinca`."""
+        exact = {_composed(name): index for index, name in enumerate(self.names)}
+        if all(_composed(folder) in exact for folder in folders):
+            return [exact[_composed(folder)] for folder in folders]
+        short_forms = [(form, index) for index, name in enumerate(self.names) for form in _short_forms(name)]
+        uses = Counter(form for form, _ in short_forms)
+        index_of = {form: index for form, index in short_forms if uses[form] == 1} | exact
+        return [next((index_of[name] for name in _spellings(folder) if name in index_of), None) for folder in folders]
+
+    def _by_position(self, folders: Sequence[str], where: object) -> list[int | None] | None:
+        """For folders whose names are not the classes'. None if nothing gives their order."""
+        count = len(self.names)
+        numbers = [int(match[1]) for folder in folders if (match := _NUMBERED.fullmatch(folder))]
+        if len(numbers) == len(folders):
+            if self._numbers_are_names(folders):
+                return None
+            if _count_from_one(folders, count):
+                _note_counting_from_one(str(where), count)
+                return [number - 1 for number in numbers]
+            return [number if number < count else None for number in numbers]
+        if self.named:
+            return None
+        if any(map(wordnet.is_id, folders)) and wordnet.ids(count):
+            return list(Classes.of_count(count).indices(folders, where))
+        return list(range(count)) if len(folders) == count else None
+
+    def _numbers_are_names(self, folders: Sequence[str]) -> bool:
+        """Whether some classes are called by numbers, so that reading these folders as indices could mix them up."""
+        if not self.named or all(folder.startswith("new") for folder in folders):
+            return False
+        numbered = [name for name in self.names if _NUMBERED.fullmatch(name)]
+        # Recover numbers its folders like this when the names would not do as folders.
+        stand_ins = len(numbered) < len(self.names) and tuple(folders) == Classes.numbered(len(self.names)).names
+        return bool(numbered) and not stand_ins
+
+
+def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS spells accents decomposed.
+
+
+def _spellings(name: str) -> list[str]:
+    """The name, and then other names that mean the same class."""
+    if _PLAIN_NUMBER.fullmatch(name):
+        return [name, str(int(name))]
+    if wordnet.is_id(name):
+        return [name, *wordnet.labels(name)]
+    return [_composed(name)]
+
+
+def _short_forms(name: str) -> set[str]:
+    """A number without its leading zeros, or each of a list of synonyms."""
+    if number := _NUMBERED.fullmatch(name):
+        return {str(int(number[1]))}
+    return set(_composed(name).split(", ")) if ", " in name else set()
+
+
+def _count_from_one(folders: Sequence[str], count: int) -> bool:
+    return all(map(_PLAIN_NUMBER.fullmatch, folders)) and sorted(map(int, folders)) == list(range(1, count + 1))
+
+
+@cache  # Folders are matched many times in a run, and once is enough to say it.
+def _note_counting_from_one(where: str, count: int) -> None:
+    warn(
+        f"{where} has folders 1 to {count}, which are taken in numeric order as the teacher's classes 0 to {count - 1}"
+    )
 
 
 class Card(BaseModel):

@@ -1,9 +1,10 @@
-"""One registry of models: ours, the user's, torchvision's and timm's."""
+"""One registry of models: ours, the user's, torchvision's, timm's and Hugging Face's."""
 
 import difflib
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from redistill.errors import RedistillError
-from redistill.models import small
+from redistill.models import huggingface, repository, small
 
 Factory = Callable[..., nn.Module]
 
@@ -20,8 +21,11 @@ _FACTORIES: dict[str, Factory] = {
     "convnet": small.convnet,
     "conv3": small.conv3,
     "resnet18_small": small.resnet18_small,
+    **{f"conv{depth}_in": partial(small.instance_norm_convnet, depth=depth) for depth in (3, 4, 5)},
+    **{f"resnet{depth}_small": partial(small.resnet_small, depth=depth) for depth in (34, 50, 101, 152)},
 }
-_OURS = frozenset(_FACTORIES)
+# Only the first release's names. A program that registers one of the later ones keeps its own model.
+_RESERVED = ("convnet", "conv3", "resnet18_small")
 
 
 def register_model(name: str, factory: Factory | None = None) -> Any:
@@ -32,7 +36,7 @@ def register_model(name: str, factory: Factory | None = None) -> Any:
     """
     if factory is None:
         return lambda decorated: register_model(name, decorated)
-    if name in _OURS or name.startswith("timm/"):
+    if name in _RESERVED or name.startswith("timm/"):
         raise RedistillError(f"the model name {name!r} is taken. Register yours under another.")
     if isinstance(factory, nn.Module) or not callable(factory):
         raise RedistillError(f"register_model({name!r}, …) takes a function or class that builds the model")
@@ -41,9 +45,11 @@ def register_model(name: str, factory: Factory | None = None) -> Any:
 
 
 def family(name: str) -> str:
-    """`registered`, `torchvision` or `timm`."""
+    """`registered`, `torchvision`, `timm` or `hf`."""
     if name in _FACTORIES:
         return "registered"
+    if name.startswith(repository.PREFIX):
+        return "hf"
     known = torchvision.models.list_models(torchvision.models)
     if name in known:
         return "torchvision"
@@ -55,11 +61,16 @@ def family(name: str) -> str:
             return "timm"
         known = [f"timm/{model}" for model in timm.list_models()]
     nearest = difflib.get_close_matches(name, [*_FACTORIES, *known], 1, 0)[0]
-    raise RedistillError(f"unknown model {name!r}. The nearest is {nearest}. For your own, see register_model.")
+    raise RedistillError(
+        f"unknown model {name!r}. The nearest is {nearest}. "
+        "A Hugging Face model is hf/OWNER/NAME or hf/FOLDER. Your own needs register_model, in a --plugin or script."
+    )
 
 
 def input_channels(name: str, data_channels: int) -> int:
     """torchvision's and timm's models keep three channels, so that their weights load into the plain model."""
+    if family(name) == "hf":
+        return huggingface.architecture_of(name).channels
     follows_data = family(name) == "registered" and "channels" in inspect.signature(_FACTORIES[name]).parameters
     return data_channels if follows_data else 3
 
@@ -68,29 +79,42 @@ def build_model(name: str, num_classes: int, channels: int, image_size: int) -> 
     """A new network on the CPU, with random weights."""
     kind = family(name)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # torchvision's note on GoogLeNet's initial weights
-            if kind == "torchvision":
-                sized = {"image_size": image_size} if name.startswith("vit_") else {}
-                model: nn.Module = torchvision.models.get_model(name, num_classes=num_classes, **sized)
-                return model
+        if kind == "torchvision":
+            return _build_torchvision(name, num_classes, image_size)
         if kind == "timm":
-            return _build_timm(name.removeprefix("timm/"), num_classes, image_size)
+            return build_timm(name, image_size, num_classes=num_classes)
+        if kind == "hf":
+            return huggingface.Network(huggingface.architecture_of(name), num_classes)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise RedistillError(f"cannot build {name} for {image_size} px images: {error}") from error
-    parameters = inspect.signature(_FACTORIES[name]).parameters
+    return _build_registered(_FACTORIES[name], num_classes, channels, image_size)
+
+
+def _build_registered(factory: Factory, num_classes: int, channels: int, image_size: int) -> nn.Module:
+    parameters = inspect.signature(factory).parameters
     offered = {"channels": channels, "image_size": image_size}
     taken = {key: value for key, value in offered.items() if key in parameters}
     by_name = "num_classes" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return _FACTORIES[name](num_classes=num_classes, **taken) if by_name else _FACTORIES[name](num_classes, **taken)
+    return factory(num_classes=num_classes, **taken) if by_name else factory(num_classes, **taken)
 
 
-def _build_timm(name: str, num_classes: int, image_size: int) -> nn.Module:
+def _build_torchvision(name: str, num_classes: int, image_size: int) -> nn.Module:
+    sized = {"image_size": image_size} if name.startswith("vit_") else {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torchvision's note on GoogLeNet's initial weights
+        model: nn.Module = torchvision.models.get_model(name, num_classes=num_classes, **sized)
+    return model
+
+
+def build_timm(name: str, image_size: int, **options: Any) -> nn.Module:
+    """`options` are those of `timm.create_model`."""
     import timm
 
+    name = name.removeprefix("timm/")
     config = timm.get_pretrained_cfg(name)
-    sized: dict[str, Any] = {"img_size": image_size} if config and config.fixed_input_size else {}
-    return timm.create_model(name, num_classes=num_classes, **sized)
+    if config and config.fixed_input_size:
+        options["img_size"] = image_size
+    return timm.create_model(name, **options)
 
 
 def logits_of(output: Any) -> torch.Tensor:

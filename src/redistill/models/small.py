@@ -1,7 +1,11 @@
 """Networks for small images."""
 
+from collections import OrderedDict
+
 import torchvision
 from torch import nn
+
+from redistill.errors import RedistillError
 
 
 def _block(inputs: int, outputs: int) -> list[nn.Module]:
@@ -13,7 +17,9 @@ def convnet(num_classes: int, channels: int, image_size: int) -> nn.Module:
     widths = [16, 32, 64] + [128] * max(0, (image_size - 1).bit_length() - 5)
     layers: list[nn.Module] = []
     for inputs, outputs in zip([channels, *widths], widths, strict=False):
-        layers += [nn.MaxPool2d(2, ceil_mode=True)] * bool(layers) + _block(inputs, outputs)
+        if layers:
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        layers += _block(inputs, outputs)
     layers += _block(widths[-1], widths[-1])
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(widths[-1] * 4, num_classes))
 
@@ -24,9 +30,31 @@ def conv3(num_classes: int, channels: int, image_size: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * (image_size // 8) ** 2, num_classes))
 
 
-def resnet18_small(num_classes: int, channels: int) -> nn.Module:
-    """ResNet-18 with a 3x3 stem and no max-pool."""
-    model: nn.Module = torchvision.models.resnet18(num_classes=num_classes)
+def instance_norm_convnet(num_classes: int, channels: int, image_size: int, depth: int) -> nn.Module:
+    """The ConvNet of the DC, DM and MTT papers, with their names for its tensors."""
+    is_mnist = channels == 1 and image_size == 28  # Those papers pad such images to 32 px in the first layer.
+    side = 32 if is_mnist else image_size
+    if side < 2**depth:
+        raise RedistillError(
+            f"conv{depth}_in needs {2**depth} px or more. Choose a smaller depth, or raise data.image_size."
+        )
+    layers: list[nn.Module] = []
+    for block in range(depth):
+        inputs = channels if block == 0 else 128
+        padding = 3 if block == 0 and is_mnist else 1
+        # A group for each channel is instance normalisation.
+        layers += [nn.Conv2d(inputs, 128, 3, padding=padding), nn.GroupNorm(128, 128), nn.ReLU(), nn.AvgPool2d(2)]
+    classifier = nn.Linear(128 * (side // 2**depth) ** 2, num_classes)
+    return nn.Sequential(OrderedDict(features=nn.Sequential(*layers), flatten=nn.Flatten(), classifier=classifier))
+
+
+def resnet_small(num_classes: int, channels: int, depth: int) -> nn.Module:
+    """torchvision's ResNet with a 3x3 stem and no max-pool."""
+    model: nn.Module = torchvision.models.get_model(f"resnet{depth}", num_classes=num_classes)
     model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
     model.maxpool = nn.Identity()
     return model
+
+
+def resnet18_small(num_classes: int, channels: int) -> nn.Module:
+    return resnet_small(num_classes, channels, 18)
