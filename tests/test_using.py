@@ -53,6 +53,8 @@ def test_the_student_is_the_stored_network_behind_its_normalisation(finished, da
 
 
 def test_a_student_of_the_first_release_loads():
+    import faults  # noqa: F401 (registers the sample's model)
+
     loaded = load_student(ROOT / "tests/samples/v1/run")
     assert loaded(loaded.preprocess(Image.new("P", (1, 1)))[None]).shape == (1, 3)
 

@@ -13,7 +13,7 @@ import torch
 from redistill.errors import RedistillError
 from redistill.models.card import Classes
 from redistill.sources.decode import Unreadable, decode
-from redistill.sources.listing import _walk
+from redistill.sources.listing import image_files
 from redistill.store.files import write_whole
 from redistill.tools.student import Student
 
@@ -42,7 +42,7 @@ def find_images(paths: Sequence[Path]) -> list[ImageFile]:
         if not path.is_dir():
             files.append(ImageFile(path))
             continue
-        below = [Path(folder, name) for folder, names in _walk(str(path), ".", ()) for name in names]
+        below = [Path(name) for name in image_files(path)]
         if not below:
             raise RedistillError(f"{path} has no images")
         files += [ImageFile(path / name, name.parts[0] if len(name.parts) > 1 else None) for name in below]
