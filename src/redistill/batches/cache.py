@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from redistill.batches.packed import Packed
 from redistill.batches.rows import load_rows
 from redistill.errors import RedistillError
 from redistill.runtime.hardware import memory_bytes
@@ -33,7 +34,8 @@ class ImageCache:
     """Holds the first images that fit, in one flat tensor, which a loader's workers share rather than copy."""
 
     def __init__(self, source: Source, channels: int, capacity: int) -> None:
-        self.source, self.channels = source, channels
+        self.source = source
+        self.channels = channels
         self.first_shape = tuple(source.shapes(np.arange(1))[0].tolist())
         shapes = self._shapes_that_fit(capacity)
         self.count = len(shapes)
@@ -49,7 +51,8 @@ class ImageCache:
                 self._cached(index)[...] = image
 
     def _shapes_that_fit(self, capacity: int) -> np.ndarray:
-        found, used = [np.zeros((0, 2), np.int64)], 0
+        found = [np.zeros((0, 2), np.int64)]
+        used = 0
         for start in range(0, len(self.source) if capacity else 0, 256):
             shapes = self.source.shapes(np.arange(start, min(start + 256, len(self.source))))
             totals = used + np.cumsum(shapes.prod(axis=1) * self.channels)
@@ -72,6 +75,12 @@ class ImageCache:
     def as_one_tensor(self) -> torch.Tensor | None:
         """uint8 [images, height, width, channels], if all are cached and of one size."""
         return self._pixels.view(-1, *self.first_shape, self.channels) if self.complete and self.one_size else None
+
+    def as_packed(self) -> Packed | None:
+        """The images, if all are cached."""
+        if not self.complete:
+            return None
+        return Packed(self._pixels, self._offsets.numpy()[:-1], self._shapes.numpy(), self.channels)
 
     def shapes(self, indices: np.ndarray) -> np.ndarray:
         """int64 [n, 2]: heights and widths."""
@@ -105,10 +114,15 @@ class LazyCache(ImageCache):
         super().__init__(source, channels, 0)
         shape = (*self.first_shape, channels)
         self.count = min(len(source), capacity // math.prod(shape))
-        self._pixels, self._held = _shared_zeros(self.count, *shape), _shared_zeros(self.count)
+        self._pixels = _shared_zeros(self.count, *shape)
+        self._held = _shared_zeros(self.count)
 
     def as_one_tensor(self) -> torch.Tensor | None:
         return self._pixels if self.complete and self._held.numpy().all() else None
+
+    def as_packed(self) -> Packed | None:
+        stack = self.as_one_tensor()
+        return None if stack is None else Packed.of_stack(stack)
 
     def _holds(self, indices: np.ndarray) -> np.ndarray:
         held = indices < self.count
@@ -116,12 +130,14 @@ class LazyCache(ImageCache):
         return held
 
     def shapes(self, indices: np.ndarray) -> np.ndarray:
-        shapes, absent = np.tile(self.first_shape, (len(indices), 1)), ~self._holds(indices)
+        shapes = np.tile(self.first_shape, (len(indices), 1))
+        absent = ~self._holds(indices)
         shapes[absent] = self.source.shapes(indices[absent])
         return shapes
 
     def images(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        distinct, pixels = np.unique(indices), self._pixels.numpy()
+        distinct = np.unique(indices)
+        pixels = self._pixels.numpy()
         held = self._holds(distinct)
         yield from ((index, pixels[index]) for index in distinct[held].tolist())
         rest = distinct[~held]

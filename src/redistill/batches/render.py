@@ -1,4 +1,7 @@
-"""A plan becomes pixels. Relabel and train both come here, so the student sees what the teacher saw."""
+"""The reference renderer: a plan becomes pixels, in plain PyTorch. On a GPU, `fused.py` does the same in one kernel.
+
+Its two resamplers and the kernel round differently, and agree within 3 grey levels.
+"""
 
 from collections import defaultdict
 from functools import lru_cache
@@ -12,7 +15,7 @@ from redistill.labels.plan import Plan
 from redistill.runtime.context import to_device
 
 _SMALL_SIDE = 64  # Up to here, a CPU resamples a whole batch faster than it does one image after another.
-# With weights in 2048ths, every product and sum is exact in float32 and in TF32: all devices give the same pixels.
+# With weights in 2048ths, every product and sum of `crop_batch` is exact, in float32 and in TF32.
 _WEIGHT_STEPS = 2048
 _PIXELS_A_CALL = {"cpu": 1 << 17, "cuda": 1 << 25}
 

@@ -1,6 +1,9 @@
 """Batches for a run of keys, fetched ahead by a stock DataLoader's workers."""
 
+import math
+import time
 from collections.abc import Generator, Iterable
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -11,6 +14,10 @@ from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey, KeyedBatches, WorkerFn, as_is
 from redistill.runtime.context import Runtime
 from redistill.runtime.signals import shield_worker
+
+_TIMED_BATCHES = 3  # The first also reads a shard, or shuffles an epoch.
+_HANDOVER_SECONDS = 0.001  # Taking a batch from a worker costs the main process about as much.
+_VIEWS_A_SECOND = 35_000  # Roughly what an H100 takes through ResNet-18.
 
 
 class _CarryingErrors(KeyedBatches):
@@ -41,5 +48,25 @@ def finished(views: Views, loader: Iterable[Any]) -> Generator[Any, None, None]:
 
 def stream(views: Views, keys: Iterable[BatchKey], runtime: Runtime) -> Generator[Batch, None, None]:
     """For a stage. One loader serves all its epochs, so workers start once and fetch across the ends of epochs."""
+    keys = iter(keys)
     workers = runtime.workers(all_cached=views.fetch.cache.complete)
-    return finished(views, keyed_loader(views, keys, num_workers=workers, worker_init_fn=shield_worker))
+    if runtime.device.type == "cuda" and runtime.settings.workers == "auto" and views.fetch.cache.complete:
+        seconds = math.inf
+        rows = 1
+        for key in islice(keys, _TIMED_BATCHES):
+            start = time.perf_counter()
+            parcel = views.fetch(key)
+            seconds = min(seconds, time.perf_counter() - start)
+            rows = max(rows, parcel["rows"])
+            yield views.finish(parcel)
+        workers = workers_to_keep_up(seconds, rows, most=workers)
+    if (first := next(keys, None)) is not None:
+        loader = keyed_loader(views, chain([first], keys), num_workers=workers, worker_init_fn=shield_worker)
+        yield from finished(views, loader)
+
+
+def workers_to_keep_up(seconds: float, rows: int, most: int) -> int:
+    """How many workers feed a fast GPU, if one takes `seconds` to fetch a batch of `rows`."""
+    if seconds <= _HANDOVER_SECONDS:
+        return 0
+    return math.ceil(min(most, 1 + seconds * _VIEWS_A_SECOND / rows))

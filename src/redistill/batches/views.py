@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from redistill.batches.cache import ImageCache
-from redistill.batches.planner import Planner, rows_of
-from redistill.batches.render import crop, crop_batch, mix_and_normalise
+from redistill.batches.planner import Planner, Shapes, rows_of
+from redistill.batches.render import crop
+from redistill.batches.renderers import choose_renderer
 from redistill.fetcher import BatchKey
 from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore
@@ -18,6 +19,7 @@ from redistill.runtime.context import to_device
 
 Parcel = dict[str, Any]
 _PARCEL_FIELDS = {"key", "plan", "rows", "total_rows", "indices", "targets", "logits", "pixels"}
+_PER_ROW = ("images", "logits", "targets", "indices", "partner_targets")
 
 
 @dataclass
@@ -50,8 +52,39 @@ class Batch:
             raise AttributeError(f"a Batch has no {name!r}") from None
 
     def rows(self, rows: range) -> "Batch":
-        per_row = ("images", "logits", "targets", "indices", "partner_targets")
-        return replace(self, **{name: getattr(self, name)[rows.start : rows.stop] for name in per_row})
+        return replace(self, **{name: getattr(self, name)[rows.start : rows.stop] for name in _PER_ROW})
+
+    def to(self, *where: Any, **options: Any) -> "Batch":
+        """A copy with its tensors on another device. Lightning moves a batch by calling this."""
+        extras = {
+            name: value.to(*where, **options) if torch.is_tensor(value) else value
+            for name, value in self.extras.items()
+        }
+        return replace(self, extras=extras, **{name: getattr(self, name).to(*where, **options) for name in _PER_ROW})
+
+
+class BatchSource(Protocol):
+    def read(self, key: BatchKey, shapes: Shapes, part: tuple[int, int]) -> tuple[Plan, np.ndarray]:
+        """The whole batch's plan, and its float32 [rows, columns] logits."""
+
+
+@dataclass
+class Stored:
+    store: LabelStore
+
+    def read(self, key: BatchKey, shapes: Shapes, part: tuple[int, int]) -> tuple[Plan, np.ndarray]:
+        return self.store.read(key.epoch, key.batch)
+
+
+@dataclass
+class Planned:
+    """Batches that nobody has labelled yet: their logits have no columns."""
+
+    planner: Planner
+
+    def read(self, key: BatchKey, shapes: Shapes, part: tuple[int, int]) -> tuple[Plan, np.ndarray]:
+        plan = self.planner.plan(key.epoch, key.batch, shapes, part)
+        return plan, np.zeros((len(plan), 0), np.float32)
 
 
 @dataclass
@@ -65,18 +98,15 @@ class Fetch:
 
     cache: ImageCache
     targets: torch.Tensor
-    plans: Planner | LabelStore
+    batches: BatchSource
     side: int
     part: tuple[int, int] = (0, 1)
     crops: bool = True
 
     def __call__(self, key: BatchKey) -> Parcel:
-        if isinstance(self.plans, LabelStore):
-            plan, logits = self.plans.read(key.epoch, key.batch)
-        else:
-            plan = self.plans.plan(key.epoch, key.batch, self.cache.shapes, self.part)
-            logits = np.zeros((len(plan), 0), np.float32)
-        total, rows = len(plan), rows_of(len(plan), self.part)
+        plan, logits = self.batches.read(key, self.cache.shapes, self.part)
+        total = len(plan)
+        rows = rows_of(total, self.part)
         rows = rows or range(1)  # A rank with no rows still takes part in the step, with a row of no weight.
         plan = plan.for_rows(rows)
         return {
@@ -102,32 +132,29 @@ class Views:
         part: tuple[int, int] = (0, 1),
     ) -> None:
         """`targets`: the column of each image's class. `part`: this rank, and how many share each batch."""
-        self.device, self.preprocessing = device, preprocessing
-        self._mean, self._std = preprocessing.tensors(device)
-        self._resident = _resident(cache, device)
-        self.fetch = Fetch(cache, targets, plans, preprocessing.image_size, part, crops=self._resident is None)
+        self.device = device
+        self.preprocessing = preprocessing
+        self._render = choose_renderer(cache, preprocessing, device)
+        batches = Stored(plans) if isinstance(plans, LabelStore) else Planned(plans)
+        self.fetch = Fetch(cache, targets, batches, preprocessing.image_size, part, self._render.needs_crops)
 
     def finish(self, parcel: Parcel) -> Batch:
-        plan, rows, side = parcel["plan"], parcel["rows"], self.preprocessing.image_size
-        if parcel["pixels"] is None:
-            assert self._resident is not None
-            pixels = crop_batch(self._resident, plan, side)
-        else:
-            pixels = to_device(parcel["pixels"], self.device)
+        plan = parcel["plan"]
+        rows = parcel["rows"]
         targets = parcel["targets"]
         partner_targets = targets if plan.partners is None else targets[plan.partners]
         numbers = to_device(np.stack([targets, partner_targets, parcel["indices"]])[:, :rows], self.device)
         return Batch(
-            images=mix_and_normalise(pixels, plan, rows, self._mean, self._std),
-            logits=to_device(parcel["logits"], self.device),
+            images=self._render(plan, rows, parcel["pixels"]),
+            logits=to_device(_unshared(parcel["logits"]), self.device),
             targets=numbers[0],
             partner_targets=numbers[1],
             indices=numbers[2],
-            own_share=plan.own_share(side),
+            own_share=plan.own_share(self.preprocessing.image_size),
             key=parcel["key"],
             plan=plan,
             total_rows=parcel["total_rows"],
-            extras={name: value for name, value in parcel.items() if name not in _PARCEL_FIELDS},
+            extras={name: _unshared(value) for name, value in parcel.items() if name not in _PARCEL_FIELDS},
         )
 
     def __getitem__(self, key: BatchKey) -> Batch:
@@ -143,10 +170,6 @@ def map_parcels(item: Any, convert: Callable[[Parcel], Any]) -> Any:
     return type(item)(map_parcels(value, convert) for value in item) if type(item) in (list, tuple) else item
 
 
-def _resident(cache: ImageCache, device: torch.device) -> torch.Tensor | None:
-    """The images on the device, if they are of one size and leave most of its memory to the network."""
-    pixels = cache.as_one_tensor()
-    if pixels is None or device.type == "cpu":
-        return None
-    fits = device.type != "cuda" or pixels.numel() < torch.cuda.mem_get_info(device)[0] // 4
-    return pixels.to(device) if fits else None
+def _unshared(value: Any) -> Any:
+    """A tensor from a worker holds a file handle for as long as it lives, and users may keep their batches."""
+    return value.clone() if torch.is_tensor(value) and value.is_cpu and value.is_shared() else value

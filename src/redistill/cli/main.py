@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from redistill.cli.arguments import parse
 from redistill.errors import RedistillError, Stopped
 from redistill.runtime.failures import explained
+from redistill.runtime.threads import limit_spinning
 
 _RANK_0_HEAD_START_SECONDS = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for what the user can mend, or 128 + the number of the signal that stopped it."""
+    limit_spinning()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,43 @@ import torch
 
 from redistill.runtime.console import say
 
-# Compiling takes a minute or two. These are jobs of about ten minutes and more.
-_WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 2e16}
-_WORTHWHILE_CUDA_STEPS = 30_000  # Small networks wait on kernel launches, whatever their arithmetic.
+# Compiling takes a minute or two, so it needs a job of five to ten minutes. Recover gains most from it.
+_WORTHWHILE_CPU_FLOPS = 1e14
+_WORTHWHILE_CUDA_FLOPS = {"squeeze": 4e16, "recover": 2e16, "relabel": 4e16, "train": 4e16}
+_WORTHWHILE_CUDA_STEPS = 60_000  # Small networks wait on kernel launches, whatever their arithmetic.
+_SHARED_BATCH_STAGES = ("squeeze", "train")
+
+# torch writes its own default into this variable at first use.
+_USER_CHOSE_CACHE = "torchinductor_" not in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
 
 
-def repays(device: torch.device, precision: str, stage: str, flops: float, steps: int) -> bool:
-    """A function of the job alone, so that every rank and every restart chooses alike."""
-    if device.type == "cpu" and precision == "fp32" and stage in ("squeeze", "train"):
+def repays(device: torch.device, precision: str, stage: str, flops: float, steps: int, ranks: int = 1) -> bool:
+    """`flops` and `steps` are the whole job's. Nothing is timed, so every rank and every restart chooses alike."""
+    if device.type == "cuda":
+        # Every rank compiles for itself, and then does only its share of the work.
+        steps_a_rank = steps if stage in _SHARED_BATCH_STAGES else steps / ranks
+        enough_flops = _WORTHWHILE_CUDA_FLOPS.get(stage, _WORTHWHILE_CUDA_FLOPS["train"])
+        return flops / ranks >= enough_flops or steps_a_rank >= _WORTHWHILE_CUDA_STEPS
+    if precision == "fp32" and stage in _SHARED_BATCH_STAGES:
         return False  # Convolutions take most of such a step, and compiled BatchNorm is no faster than torch's own.
-    return flops >= _WORTHWHILE_FLOPS[device.type] or (device.type == "cuda" and steps >= _WORTHWHILE_CUDA_STEPS)
+    return flops >= _WORTHWHILE_CPU_FLOPS  # Whatever the ranks: on a CPU, their number must not change a byte.
+
+
+def choose_cache_folder() -> None:
+    """Keep compiled code in the user's cache: torch's default is under /tmp, which clusters and reboots clear.
+
+    Each rank gets its own folder, since the home may be on NFS, where ranks that write one file spoil it.
+    """
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if os.access(home if home.exists() else home.parent, os.W_OK) and not _USER_CHOSE_CACHE:
+        folder = home / "redistill" / "compiled" / f"rank-{os.environ.get('RANK', '0')}"
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 @cache
 def compiler_works(device: torch.device) -> bool:
-    # torch's default is under /tmp, which clusters and reboots clear.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if os.access(home if home.exists() else home.parent, os.W_OK) and not _USER_CHOSE_CACHE:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(home / "redistill" / "compiled")
+    choose_cache_folder()
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
@@ -36,17 +56,26 @@ def compiler_works(device: torch.device) -> bool:
     return True
 
 
-# torch writes its own default into this variable at first use.
-_USER_CHOSE_CACHE = "torchinductor_" not in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
+def first_line(error: Exception) -> str:
+    text = str(getattr(error, "inner_exception", error)).strip() or type(error).__name__
+    return text.splitlines()[0][:160]
 
 
 def _fall_back(error: Exception) -> None:
-    reason = (str(getattr(error, "inner_exception", error)).strip() or type(error).__name__).splitlines()[0]
-    say(f"torch.compile does not work here, so this runs uncompiled: {reason:.160}")
+    say(f"torch.compile does not work here, so this runs uncompiled: {first_line(error)}")
+
+
+def _backward_compiled_at_once() -> AbstractContextManager[Any]:
+    """Otherwise it is compiled within the first `backward()`, when it is too late to fall back."""
+    from torch._functorch import config
+
+    if hasattr(config, "force_non_lazy_backward_lowering"):
+        return config.patch(force_non_lazy_backward_lowering=True)
+    return nullcontext()
 
 
 class Compiled:
-    """Calls `function` compiled when its first argument has one of the usual shapes, and eagerly otherwise.
+    """Calls `function` compiled when its first argument has `rows` rows, and eagerly otherwise.
 
     A short last batch is not worth a second compilation.
     """
@@ -59,7 +88,8 @@ class Compiled:
     def __call__(self, batch: torch.Tensor, *others: Any) -> Any:
         if self._compiled is not None and len(batch) == self._rows:
             try:
-                return self._compiled(batch, *others)
+                with _backward_compiled_at_once():
+                    return self._compiled(batch, *others)
             except torch._dynamo.exc.TorchDynamoException as error:
                 _fall_back(error)
                 self._compiled = None

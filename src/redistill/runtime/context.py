@@ -15,6 +15,7 @@ from redistill.runtime.ranks import Ranks, join
 from redistill.runtime.signals import Watch
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,21 @@ class Runtime:
     @classmethod
     def start(cls, settings: RuntimeSettings) -> "Runtime":
         device = hardware.choose_device(settings.device)
-        precision: str = settings.precision
-        if precision == "auto":
-            precision = "bf16" if hardware.has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
-        elif precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-            raise RedistillError(f"{hardware.describe(device)} has no bf16. Set runtime.precision=auto.")
+        precision = _choose_precision(settings.precision, device)
         return cls(settings, device, join(device), Watch(settings.checkpoint_seconds), precision)
 
     def for_job(self, stage: str, flops: float, steps: int, earlier: dict[str, Any]) -> "Runtime":
         """Settle each `auto` for one stage. A stage that resumes on the same hardware keeps its `earlier` choices."""
-        precision, wanted = self.precision, self.settings.compile
+        self.watch.begin_stage()
+        precision = self.precision
+        wanted = self.settings.compile
         if earlier.get("hardware") == hardware.describe(self.device):
             if self.settings.precision == "auto" and earlier.get("precision") in _DTYPES:
                 precision = earlier["precision"]
             if wanted == "auto":
                 wanted = bool(earlier.get("compile"))
         if wanted == "auto":
-            wanted = compiling.repays(self.device, precision, stage, flops, steps)
+            wanted = compiling.repays(self.device, precision, stage, flops, steps, self.ranks.size)
         if wanted:
             torch.compiler.reset()  # Or, after a few students in one process, torch would stop compiling new ones.
         return replace(self, precision=precision, compile=bool(wanted) and compiling.compiler_works(self.device))
@@ -56,7 +55,9 @@ class Runtime:
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """Set the process up for speed, and leave it, its random state included, as it was found."""
-        threads, benchmark, cuda = torch.get_num_threads(), torch.backends.cudnn.benchmark, self.device.type == "cuda"
+        threads = torch.get_num_threads()
+        benchmark = torch.backends.cudnn.benchmark
+        cuda = self.device.type == "cuda"
         if self.settings.threads != "auto":
             torch.set_num_threads(self.settings.threads)
         torch.backends.cudnn.benchmark = True
@@ -81,11 +82,12 @@ class Runtime:
         return torch.amp.GradScaler("cuda" if self.device.type == "cuda" else "cpu", enabled=self.precision == "fp16")
 
     def workers(self, all_cached: bool) -> int:
+        """On a GPU this is the most that can help. `stream` times the first batches, and may start fewer."""
         if self.settings.workers != "auto":
             return self.settings.workers
         if self.device.type == "cpu":  # A worker would only take a core from the network.
             return 0 if all_cached else min(4, hardware.cores() // 2)
-        return min(2 if all_cached else 16, hardware.cores() - 1)
+        return min(_MOST_WORKERS, hardware.cores() - 1)
 
     def seed_torch(self, *key: int) -> None:
         """Key dropout and initial weights by position, so that a checkpoint needs no random state."""
@@ -93,6 +95,16 @@ class Runtime:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def _choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise RedistillError(f"{hardware.describe(device)} has no bf16. Set runtime.precision=auto.")
+    if wanted != "auto":
+        return wanted
+    if hardware.has_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
 
 
 def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:

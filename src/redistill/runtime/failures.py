@@ -26,10 +26,16 @@ def explained(stage: str = "") -> Iterator[None]:
         raise RedistillError(advice) from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU or on the host, where torch raises a plain RuntimeError."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+
+
 def _advice(error: BaseException, stage: str) -> str | None:
     text = str(error).lower()
     number = getattr(error, "errno", None)
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return f"out of memory. {_LESS_MEMORY.get(stage, 'Use smaller batches')}, or lower data.cache_mb."
     if "shared memory" in text or "bus error" in text or "</torch_" in text:
         return "out of shared memory. Set runtime.workers=0, lower data.cache_mb, or enlarge /dev/shm (--shm-size)."
@@ -40,7 +46,8 @@ def _advice(error: BaseException, stage: str) -> str | None:
     if "closed by peer" in text or "reset by peer" in text:
         return f"another rank was killed, most often for memory or by the scheduler. See which, below. {_RESUME}"
     if isinstance(error, OSError) and number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"the disk is full{f' at {error.filename}' if error.filename else ''}. Free some space. {_RESUME}"
+        where = f" at {error.filename}" if error.filename else ""
+        return f"the disk is full{where}. Free some space. {_RESUME}"
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
     return None

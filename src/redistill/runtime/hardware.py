@@ -34,7 +34,8 @@ def has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))
 
 
 def describe(device: torch.device) -> str:
@@ -54,12 +55,28 @@ def cores() -> int:
 
 
 def memory_bytes() -> int:
-    """This rank's share of the memory, within a container's limit."""
-    total: int = psutil.virtual_memory().total
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path(limit).read_text()))
+    """This rank's share of the memory, within the limit of its container or Slurm job."""
+    total: int = min([psutil.virtual_memory().total, *cgroup_memory_limits()])
     return total // local_size()
+
+
+def cgroup_memory_limits(root: Path = Path("/")) -> list[int]:
+    """The limits of this process's control group and of all that enclose it. Slurm sets its limit a few levels up."""
+    files = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                if not controllers:  # Version 2 has one hierarchy for all controllers.
+                    files.append(folder / "memory.max")
+                elif "memory" in controllers.split(","):
+                    files.append("memory" / folder / "memory.limit_in_bytes")
+    limits = []
+    for file in files:
+        with suppress(OSError, ValueError):  # A container shows only its own part of the tree. No limit is "max".
+            limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    return limits
 
 
 def keep_freed_memory(keep: bool) -> None:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # A rank with less recover or relabel work waits for the others, perhaps for hours.
 _PATIENCE = timedelta(days=7)
+_STEP_PATIENCE = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Ranks:
     control: Any = None
     """A gloo group for flags and small objects, so that agreeing on them never waits for a GPU."""
     store: Any = None
+    tensors: Any = None
+    """The group for gradients and statistics. None for all ranks."""
 
     @property
     def first(self) -> bool:
@@ -36,6 +39,17 @@ class Ranks:
 
     def share(self, work: Sequence[T]) -> Sequence[T]:
         return work[self.rank :: self.size]
+
+    def first_few(self, count: int) -> "Ranks | None":
+        """The first `count` ranks as a job of their own, or None on the others. Every rank calls this."""
+        if count >= self.size:
+            return self
+        if count == 1:
+            return Ranks() if self.first else None
+        members = list(range(count))
+        control = dist.new_group(members, backend="gloo", timeout=_PATIENCE)
+        tensors = dist.new_group(members, timeout=_STEP_PATIENCE)
+        return Ranks(self.rank, count, control, self.store, tensors) if self.rank < count else None
 
     def gather(self, mine: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -106,7 +120,7 @@ def join(device: torch.device) -> Ranks:
         store = dist.PrefixStore(f"redistill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=2))
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_STEP_PATIENCE)
         _joined = Ranks(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE), store)
     return _joined
 

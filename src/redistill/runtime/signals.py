@@ -1,5 +1,6 @@
 """A signal sets a flag, and the loop saves and stops at its next step."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ from redistill.errors import Stopped
 from redistill.runtime.ranks import Ranks
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_AGREE_SECONDS = 0.5
+_MOST_STEPS_BETWEEN = 100
 
 
 class Watch:
@@ -21,6 +24,14 @@ class Watch:
         self.signal = 0
         self._period = checkpoint_seconds
         self._saved_at = self._signalled_at = time.monotonic()
+        self.begin_stage()
+
+    def begin_stage(self) -> None:
+        """Forget the last stage's pace. Every rank calls this."""
+        self._steps = 0
+        self._agreed_step = 0
+        self._next_agreement = 1
+        self._agreed_at = time.monotonic()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -41,13 +52,32 @@ class Watch:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
 
     def poll(self, ranks: Ranks | None = None) -> tuple[bool, int]:
-        """Whether to save now, and the signal to stop for, or 0. Ranks that step together pass `ranks`, and agree."""
-        due, stop = int(time.monotonic() - self._saved_at >= self._period), self.signal
-        if ranks is not None:
-            due, stop = ranks.largest(due, stop)
+        """Whether to save now, and the signal to stop for, or 0.
+
+        Ranks that step together pass `ranks`, once a step. They all get the same answer, up to half a second late.
+        """
+        due = time.monotonic() - self._saved_at >= self._period
+        stop = self.signal
+        if ranks is not None and ranks.size > 1:
+            due, stop = self._agree(ranks, due, stop)
         if due or stop:
             self._saved_at = time.monotonic()
         return bool(due or stop), stop
+
+    def _agree(self, ranks: Ranks, due: bool, stop: int) -> tuple[bool, int]:
+        """Agreeing blocks every rank, so they do it only now and then, and settle each time when to do it next."""
+        self._steps += 1
+        if self._steps < self._next_agreement:
+            return False, 0
+        now = time.monotonic()
+        step_seconds = max(now - self._agreed_at, 1e-9) / (self._steps - self._agreed_step)
+        in_time = int(min(_AGREE_SECONDS, self._period) / step_seconds)
+        gap = max(1, min(in_time, self._steps // 8, _MOST_STEPS_BETWEEN))  # A few steps say little about the pace.
+        any_due, stop, least_gap_negated = ranks.largest(int(due), stop, -gap)
+        self._agreed_at = now
+        self._agreed_step = self._steps
+        self._next_agreement = self._steps - least_gap_negated
+        return bool(any_due), stop
 
     def stop_if_asked(self) -> None:
         if self.signal:
@@ -55,9 +85,23 @@ class Watch:
 
 
 def shield_worker(worker_id: int) -> None:
-    """Keep Ctrl-C and torchrun's signals, which go to a whole process group, from killing a loader's worker."""
+    """Keep a loader's worker alive until the main process has saved.
+
+    Ctrl-C and torchrun signal a whole process group, and systemd and Slurm signal every process of the job.
+    """
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     for number in _SIGNALS:
-        if number != signal.SIGTERM:  # The loader itself ends a stuck worker with SIGTERM.
+        if number != signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+        signal.signal(signal.SIGTERM, lambda number, frame: None)  # For threads that began before it is blocked.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_only, args=(parent.pid,), daemon=True).start()
+
+
+def _obey_only(parent: int | None) -> None:
+    """The loader itself ends a stuck worker with SIGTERM, so that one sender must still be heard."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

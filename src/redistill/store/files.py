@@ -18,6 +18,7 @@ import xxhash
 
 from redistill.errors import RedistillError
 from redistill.runtime.console import size_text
+from redistill.store.leases import has_locks, leased
 
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 
@@ -111,6 +112,10 @@ def read_notes(path: Path) -> Any:
 def locked(folder: Path, name: str = ".lock", wait_seconds: float = 0.5) -> Iterator[None]:
     """The operating system holds the lock, so it ends with its process, however that dies."""
     folder.mkdir(parents=True, exist_ok=True)
+    if not has_locks(folder):
+        with leased(folder, name, wait_seconds):
+            yield
+        return
     lock = filelock.FileLock(folder / name)
     try:
         lock.acquire(timeout=wait_seconds)

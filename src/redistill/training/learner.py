@@ -1,22 +1,29 @@
 """A network being trained: one optimiser step for each batch, however many ranks and passes share its rows."""
 
 import copy
-from contextlib import nullcontext
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from redistill.batches.planner import rows_of
 from redistill.batches.views import Batch
 from redistill.models.frozen import place, use_batch_statistics
 from redistill.models.registry import logits_of
-from redistill.recipe.schema import Optimisation
+from redistill.recipe.schema import Optimisation, Squeeze
 from redistill.runtime.compiling import Compiled
-from redistill.runtime.console import warn
+from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
+from redistill.runtime.memory import refusing_too_many_rows
 from redistill.store.checkpoints import load_checkpoint, save_checkpoint
 from redistill.training.losses import Loss
 from redistill.training.optimiser import make_optimizer
@@ -28,6 +35,24 @@ def forward(model: nn.Module, images: torch.Tensor, channels: int, runtime: Runt
     """Float32 logits. Grey images are repeated for a model of three channels."""
     with runtime.autocast():
         return logits_of(model(images.expand(-1, channels, -1, -1))).float()
+
+
+@contextmanager
+def ranks_for_batch(rows: int, settings: Optimisation, runtime: Runtime) -> Iterator[Runtime | None]:
+    """The runtime of the ranks that will share batches of `rows`, or None on a rank that sits the stage out.
+
+    Only where a script took every GPU that it found. A number of ranks that the user chose is kept.
+    """
+    ranks = runtime.ranks
+    count = ranks.size
+    if os.environ.get("REDISTILL_FIT_RANKS") == "1":
+        least = 1 if settings.sync_batchnorm else _FEW_ROWS
+        count = min(count, max(1, rows // settings.accumulation // least))
+    if count < ranks.size:
+        say(f"batches of {rows} rows keep only {count} of the {ranks.size} ranks busy, so the others wait")
+    chosen = ranks.first_few(count)
+    with ranks.apart():
+        yield None if chosen is None else replace(runtime, ranks=chosen)
 
 
 class _Network(nn.Module):
@@ -48,23 +73,25 @@ class Learner:
         self, model: nn.Module, channels: int, settings: Optimisation, loss: Loss, rows: int, runtime: Runtime
     ) -> None:
         """`rows`: of a full batch, over all ranks."""
-        self.channels, self._settings, self._loss, self._runtime = channels, settings, loss, runtime
+        self.channels = channels
+        self._settings = settings
+        self._loss = loss
+        self._runtime = runtime
         ranks = runtime.ranks
         self._synced = settings.sync_batchnorm and ranks.size > 1 and runtime.device.type == "cuda"
         if self._synced:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = with_synced_batchnorm(model, ranks.tensors)
         elif ranks.size > 1 and any(isinstance(module, _BatchNorm) for module in model.modules()):
             _warn_about_batchnorm(settings, rows // ranks.size // self._passes(rows))
         self.model = place(model, runtime.device).train()
         self._average = copy.deepcopy(self.model).requires_grad_(False) if settings.ema else None
-        self.optimizer, self._scaler = make_optimizer(self.model, settings, runtime.device), runtime.scaler()
+        self.optimizer = make_optimizer(self.model, settings, runtime.device)
+        self._scaler = runtime.scaler()
         mine = len(rows_of(rows, ranks.part))
         self._network: nn.Module = _Network(self.model, channels, -(-mine // self._passes(rows)), runtime)
         if ranks.size > 1:
-            unused = bool(getattr(model, "aux_logits", False))
-            self._network = DistributedDataParallel(
-                self._network, broadcast_buffers=False, find_unused_parameters=unused
-            )
+            some_unused = getattr(model, "aux_logits", False) or getattr(model, "has_unused_parameters", False)
+            self._network = _across_ranks(self._network, ranks.tensors, bool(some_unused))
 
     @property
     def result(self) -> nn.Module:
@@ -77,8 +104,9 @@ class Learner:
 
     def backward(self, batch: Batch) -> torch.Tensor:
         """Leave the gradient of the whole batch's mean loss. Returns this rank's part of that mean, on the device."""
-        ranks, passes = self._runtime.ranks, self._passes(batch.total_rows)
-        weight = (ranks.rank < batch.total_rows) / batch.total_rows
+        ranks = self._runtime.ranks
+        passes = self._passes(batch.total_rows)
+        weight = 1 / batch.total_rows if ranks.rank < batch.total_rows else 0.0  # A rank may have no row of its own.
         losses = []
         for number in range(passes):
             part = batch.rows(rows_of(len(batch), (number, passes)))
@@ -96,15 +124,30 @@ class Learner:
     def step(self, batch: Batch, number: int, lr: float) -> torch.Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        loss = self.backward(batch)
+        loss = refusing_too_many_rows(
+            lambda: self.backward(batch),
+            rows=-(-len(batch) // self._passes(batch.total_rows)),
+            attempt=lambda rows: self._try_pass(batch.images[:rows]),
+            remedy=lambda rows: f"Set {self._stage}.accumulation={-(-len(batch) // rows)}",
+        )
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
         if self._average is not None:
             # A short run's average must not be held back by the random first weights.
             share = max(1 - self._settings.ema, 1 / (number + 1))
-            torch._foreach_lerp_(_floats(self._average), _floats(self.model), share)
+            get_ema_multi_avg_fn(1 - share)(_floats(self._average), _floats(self.model), None)
         return loss
+
+    @property
+    def _stage(self) -> str:
+        return "squeeze" if isinstance(self._settings, Squeeze) else "train"
+
+    def _try_pass(self, images: torch.Tensor) -> None:
+        """Only to see whether it fits. In eval mode and outside DDP, it waits for no other rank."""
+        logits = forward(self.model.eval(), images, self.channels, self._runtime)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        torch.autograd.grad(logits.sum(), trained, allow_unused=True)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in _floats(self.model)]).all())
@@ -113,7 +156,7 @@ class Learner:
         """Each rank's BatchNorm has seen its own rows. Rank 0's statistics are the ones that are saved."""
         if self._runtime.ranks.size > 1:
             for buffer in self.result.buffers():
-                torch.distributed.broadcast(buffer, 0)
+                torch.distributed.broadcast(buffer, 0, self._runtime.ranks.tensors)
 
     def _networks(self) -> dict[str, nn.Module]:
         return {"model": self.model} | ({} if self._average is None else {"average": self._average})
@@ -130,6 +173,20 @@ class Learner:
             network.load_state_dict(checkpoint.group(name))
         checkpoint.restore(self.optimizer, self._scaler)
         return checkpoint.step
+
+
+def with_synced_batchnorm(model: nn.Module, group: Any = None) -> nn.Module:
+    """torch's own converter would drop the activation that is inside timm's BatchNorm layers."""
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(model, group)
+
+
+def _across_ranks(network: nn.Module, group: Any, some_unused: bool) -> DistributedDataParallel:
+    """Buffers are not sent before each pass: `share_statistics` sends them when they are needed."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.14.
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(network, process_group=group, find_unused_parameters=some_unused, **options)
 
 
 def _floats(model: nn.Module) -> list[torch.Tensor]:

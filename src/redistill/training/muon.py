@@ -27,8 +27,8 @@ class Muon(torch.optim.AdamW):
     """Muon for the first group of parameters, each as a matrix with a row for each output. AdamW for the others."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float, fused: bool) -> None:
-        super().__init__(groups, lr, fused=fused)
-        self._step_supports_amp_scaling = False  # The loss scaler must unscale, and skip steps, before `step`.
+        # Fused by group. Were the whole optimiser fused, the loss scaler would leave unscaling and skipping to `step`.
+        super().__init__([group | {"fused": fused} for group in groups], lr)
         self.param_groups[0]["momentum"] = momentum
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """The optimiser, and the learning rate as a function of the step, so that a checkpoint needs no scheduler."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,13 +20,24 @@ def make_optimizer(model: nn.Module, settings: Optimisation, device: torch.devic
     ]
     fused = device.type in ("cpu", "cuda")
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
+        return _sgd(groups, settings, fused)
     if settings.optimizer == "muon":
         # The classifier, which comes last, and a transformer's tokens and positions are left to AdamW.
-        hidden = {weight: None for weight in weights[:-1] if len(weight) > 1}
-        split = [groups[0] | {"params": part} for part in ([*hidden], [w for w in weights if w not in hidden])]
-        return Muon([*split, groups[1]], settings.lr, settings.momentum, fused)
+        hidden = [weight for weight in weights[:-1] if len(weight) > 1]
+        others = [weight for weight in weights if all(weight is not one for one in hidden)]
+        split = [groups[0] | {"params": hidden}, groups[0] | {"params": others}, groups[1]]
+        return Muon(split, settings.lr, settings.momentum, fused)
     return torch.optim.AdamW(groups, settings.lr, fused=fused)
+
+
+def _sgd(groups: list[dict[str, Any]], settings: Optimisation, fused: bool) -> torch.optim.SGD:
+    """Momentum starts at zero. Fused SGD would leave it uninitialised if fp16 overflowed in the first step."""
+    optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
+    if settings.momentum:
+        for group in groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def learning_rate(settings: Optimisation, step: int, steps_an_epoch: int, epochs: int) -> float:
