@@ -3,8 +3,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export PYTHONPATH="$ROOT/src${PYTHONPATH:+:$PYTHONPATH}"
-# By default, SIGUSR1 kills torchrun and leaves its ranks running.
-TORCHRUN=(-m torch.distributed.run --signals-to-handle "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+TORCHRUN=("$ROOT/scripts/torchrun.py")
 
 # Sets PYTHON to the active interpreter if it has everything, and otherwise to .venv, installing what is missing there.
 # The argument is an extra from pyproject.toml that "everything" includes, or empty.
@@ -31,10 +30,16 @@ prepare_environment() {
     export PATH="$ROOT/.venv/bin:$PATH"
 }
 
+# Lets squeeze and train leave out the GPUs that their batch is too small to feed.
+fit_ranks_unless_chosen() {
+    [ -n "${RANKS:-}" ] || export REDISTILL_FIT_RANKS=1
+}
+
 # Runs a redistill command, with one rank for each visible GPU. RANKS overrides the count.
 redistill_on_all_gpus() {
     local ranks=${RANKS:-$("$PYTHON" -c 'import torch; print(torch.cuda.device_count())')}
     if [ "$ranks" -gt 1 ]; then
+        fit_ranks_unless_chosen
         exec "$PYTHON" "${TORCHRUN[@]}" --standalone --nproc-per-node "$ranks" -m redistill "$@"
     fi
     exec "$PYTHON" -m redistill "$@"

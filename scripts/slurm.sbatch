@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # From the top of a clone on a shared file system: sbatch scripts/slurm.sbatch --config imagenet1k-sre2l --set data.val=DIR
 # Arguments go to `redistill run`. Before the time limit, the job saves, stops and queues itself again.
+# It asks for all of a node's memory. To share a node, pass --mem, --gpus-per-node and --cpus-per-task to sbatch.
 #SBATCH --job-name=redistill
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=64
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
@@ -14,6 +16,10 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "${REDISTILL_CLONE:-$SLURM_SUBMIT_DIR}/scripts/environment.sh"  # Slurm runs a copy of this file, from elsewhere.
 prepare_environment ""
+fit_ranks_unless_chosen
+
+# Slurm 22.05 to early 23.11 does not pass --cpus-per-task on, and srun would give all the ranks one core.
+[ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 srun "$PYTHON" "${TORCHRUN[@]}" --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS:-gpu}" \

@@ -1,0 +1,264 @@
+"""What a cluster or a GPU does to a run, on stand-ins: signals, limits, locks, memory and the compiler."""
+
+import copy
+import errno
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+from support import cpu_runtime, start, wait, with_random_statistics
+from torch import nn
+
+from redistill import RedistillError
+from redistill.batches.stream import stream
+from redistill.batches.views import Batch
+from redistill.models.card import Preprocessing
+from redistill.models.frozen import Labeller
+from redistill.models.small import convnet
+from redistill.recipe.schema import Train
+from redistill.runtime import hardware
+from redistill.runtime.compiling import Compiled
+from redistill.runtime.ranks import Ranks
+from redistill.runtime.signals import Watch, shield_worker
+from redistill.store.files import locked
+from redistill.training.learner import Learner, with_synced_batchnorm
+from redistill.training.optimiser import make_optimizer
+
+SMALL = Preprocessing(image_size=8, mean=(0.5,), std=(0.25,))
+GPU = torch.device("cuda", 0)
+
+
+def test_synced_batchnorm_keeps_timms_activations():
+    model = with_random_statistics(timm.create_model("test_efficientnet", num_classes=4))
+    synced = with_synced_batchnorm(copy.deepcopy(model)).eval()
+    norms = [module for module in synced.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    assert norms and all(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(synced(images), model(images))
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
+def test_a_first_step_that_overflows_leaves_no_trace(name):
+    def weights_after(scales):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+        optimizer = make_optimizer(model, Train(optimizer=name, lr=0.1), torch.device("cpu"))
+        scaler = torch.amp.GradScaler("cpu")
+        for scale in scales:
+            scaler.scale(model(torch.ones(3, 4)).sum() * scale).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    torch.use_deterministic_algorithms(True)  # Uninitialised memory is now NaN.
+    try:
+        torch.testing.assert_close(weights_after([float("inf"), 1, 1]), weights_after([1, 1]))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def shielded_and_waiting(pipe):
+    shield_worker(0)
+    while True:
+        pipe.send("alive")
+        pipe.recv()
+
+
+def test_a_worker_outlives_a_sigterm_to_every_process_but_not_its_loaders():
+    context = multiprocessing.get_context("fork")
+    mine, its = context.Pipe()
+    worker = context.Process(target=shielded_and_waiting, args=(its,), daemon=True)
+    worker.start()
+    mine.recv()
+    stranger = context.Process(target=os.kill, args=(worker.pid, signal.SIGTERM))
+    stranger.start()
+    stranger.join()
+    worker.join(0.3)
+    assert worker.is_alive()
+    worker.terminate()
+    worker.join(30)
+    assert worker.exitcode == 0
+
+
+def test_ranks_agree_now_and_then_and_stop_at_the_same_step(monkeypatch):
+    """Two threads are the ranks. One takes 10 ms a step by its clock, and the other 5."""
+    clock, barrier, offers, agreements, stops = threading.local(), threading.Barrier(2, timeout=30), {}, [], {}
+    monkeypatch.setattr("redistill.runtime.signals.time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def rank(number):
+        def largest(*numbers):
+            offers[number] = numbers
+            barrier.wait()
+            agreed = [max(pair) for pair in zip(*offers.values(), strict=True)]
+            agreements.append(barrier.wait())
+            return agreed
+
+        clock.now = 0
+        watch = Watch(300)
+        for step in range(5000):
+            clock.now += 0.01 / (number + 1)
+            if (number, step) == (1, 3000):
+                watch.signal = signal.SIGUSR1
+            if (answer := watch.poll(SimpleNamespace(size=2, largest=largest))) != (False, 0):
+                stops[number] = step, answer
+                return
+
+    threads = [threading.Thread(target=rank, args=(number,)) for number in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert stops[0] == stops[1] and stops[0][1] == (True, signal.SIGUSR1)
+    assert 3000 <= stops[0][0] <= 3050 and len(agreements) / 2 < 120
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "file"),
+    [
+        ("0::/slurm/job_7/step_0", "", "memory.max"),
+        ("4:cpu,memory:/slurm/job_7/step_0", "memory", "memory.limit_in_bytes"),
+    ],
+)
+def test_a_slurm_jobs_memory_limit_is_found(tmp_path, line, folder, file):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"5:pids:/elsewhere\n{line}\n")
+    for group, limit in {"slurm/job_7": "4000", "slurm/job_7/step_0": "max", "slurm/job_8": "10"}.items():
+        (place := tmp_path / "sys/fs/cgroup" / folder / group).mkdir(parents=True)
+        (place / file).write_text(f"{limit}\n")
+    assert hardware.cgroup_memory_limits(tmp_path) == [4000]
+
+
+@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
+def no_flock(request, monkeypatch):
+    def flock(*arguments):
+        raise OSError(request.param, os.strerror(request.param))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+
+
+def die_holding(folder):
+    with locked(folder):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_without_flock_a_second_run_is_refused_and_a_killed_one_is_forgotten(no_flock, tmp_path):
+    killed = multiprocessing.get_context("fork").Process(target=die_holding, args=(tmp_path,))
+    killed.start()
+    killed.join()
+    assert len(list(tmp_path.iterdir())) == 1
+    with locked(tmp_path), pytest.raises(RedistillError, match="another run"), locked(tmp_path, wait_seconds=0):
+        pass
+    (foreign := tmp_path / ".lock@another-machine@1@0").touch()
+    with pytest.raises(RedistillError, match="another run"), locked(tmp_path, wait_seconds=0):
+        pass
+    os.utime(foreign, (time.time() - 70,) * 2)
+    with locked(tmp_path):
+        pass
+    assert list(tmp_path.iterdir()) == []
+
+
+def small_card(most_rows):
+    """A network on a card that holds `most_rows` images."""
+
+    def allocate(module, inputs):
+        if len(inputs[0]) > most_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    torch.manual_seed(0)
+    model = convnet(3, 1, 8)
+    model.register_forward_pre_hook(allocate)
+    return model
+
+
+def test_the_teachers_passes_shrink_for_good(capsys):
+    images, teacher = torch.randn(20, 1, 8, 8), Labeller([small_card(6)], SMALL, cpu_runtime())
+    torch.testing.assert_close(teacher(images), small_card(20).eval()(images))
+    assert "takes 5 images at a time" in capsys.readouterr().out
+    teacher(images)
+    assert capsys.readouterr().out == ""
+
+
+def test_passes_that_shape_the_result_are_refused_with_a_value_that_fits():
+    images = torch.randn(20, 1, 8, 8)
+    teacher = Labeller([small_card(6)], SMALL, cpu_runtime(), train_mode=True)
+    with pytest.raises(RedistillError, match=r"relabel.teacher_group=5\."):
+        teacher(images)
+    assert teacher(images, 5).shape == (20, 3)
+
+    def step(settings):
+        numbers = torch.zeros(20, dtype=torch.int64)
+        batch = Batch(images, torch.zeros(20, 3), numbers, numbers, numbers, 1.0, None, None, 20)
+        return Learner(small_card(6), 1, settings, lambda out, _: out.sum(1), 20, cpu_runtime()).step(batch, 0, 0.1)
+
+    with pytest.raises(RedistillError, match=r"train.accumulation=4\."):
+        step(Train(accumulation=2))
+    assert step(Train(accumulation=4)).isfinite()
+
+
+def test_a_backward_pass_that_cannot_compile_falls_back_too(monkeypatch, capsys):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def refuse(graph, inputs):
+        raise RuntimeError("no backward today")
+
+    backend, compile_ = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    x = torch.randn(4, requires_grad=True)
+    Compiled(lambda x: x.sin().sum(), 4, True)(x).backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    assert capsys.readouterr().out.count("uncompiled") == 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "flops", "steps", "compiled_on"),
+    [
+        ("recover", 1e17, 40_000, [1]),
+        ("train", 1e18, 3000, [1, 8]),
+        ("train", 1e13, 10**5, [1, 8]),
+        ("recover", 1e13, 10**5, [1]),
+        ("relabel", 1e16, 3000, []),
+    ],
+)
+def test_compiling_is_chosen_from_the_work_on_a_rank(monkeypatch, stage, flops, steps, compiled_on):
+    monkeypatch.setattr("redistill.runtime.hardware.describe", lambda device: "H100")
+    monkeypatch.setattr("redistill.runtime.compiling.compiler_works", lambda device: True)
+    runtimes = {size: replace(cpu_runtime(), device=GPU, ranks=Ranks(0, size)) for size in (1, 8)}
+    assert [size for size, one in runtimes.items() if one.for_job(stage, flops, steps, {}).compile] == compiled_on
+
+
+@pytest.mark.parametrize(("seconds", "cached", "workers"), [(0.0003, True, 0), (0.1, True, 5), (0.0003, False, 11)])
+def test_a_gpus_workers_are_chosen_from_the_time_that_a_batch_takes(monkeypatch, seconds, cached, workers):
+    now, started = [0.0], []
+
+    def fetch(key):
+        now[0] += seconds
+        return {"rows": 1000, "key": key}
+
+    def loader(views, keys, num_workers, **options):
+        started.append(num_workers)
+        return keys
+
+    fetch.cache = SimpleNamespace(complete=cached)
+    monkeypatch.setattr("redistill.batches.stream.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("redistill.batches.stream.keyed_loader", loader)
+    monkeypatch.setattr("redistill.runtime.hardware.cores", lambda: 12)
+    views = SimpleNamespace(fetch=fetch, finish=lambda parcel: parcel["key"])
+    assert list(stream(views, range(7), replace(cpu_runtime(), device=GPU))) == list(range(7))
+    assert started == [workers]
+
+
+def test_openmp_hears_of_the_spin_limit_before_torch_starts_it(monkeypatch):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    printed = wait(start("-m", "redistill", "verify", "nowhere", OMP_DISPLAY_ENV="verbose"), 2)
+    if "GOMP_SPINCOUNT" not in printed:
+        pytest.skip("this torch does not use GNU OpenMP")
+    assert "GOMP_SPINCOUNT = '2000'" in printed
