@@ -1,11 +1,15 @@
+import pickle
 import shutil
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, start, wait
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, get_worker_info
 
 from redistill.fetcher import FKDDataLoader
+from redistill.models.weights import load_plain
 
 
 class UpstreamStyle:
@@ -106,3 +110,35 @@ def test_the_file_works_copied_alone(tmp_path):
         "print(list(L([1, 2], 2, worker_fn=lambda fetch, key: fetch(key).tolist())), 'redistill' in sys.modules)"
     )
     assert "[[1, 2]] False" in wait(start("-c", program))
+
+
+class ReadsItsLabels:
+    """Calls a plain `torch.load` where upstream's data set does: in its constructor, and for each batch."""
+
+    mode, epoch = "fkd_load", 0
+
+    def __init__(self, path):
+        self.path = path
+        self.rows = len(torch.load(path)[-1])
+
+    def __len__(self):
+        return self.rows
+
+    def load_batch_config(self, first):
+        return torch.load(self.path)
+
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_a_box_of_numpy_integers_loads_and_code_still_does_not(tmp_path, context):
+    box = [np.int64(1), np.int32(2), np.clip(9, 0, 3), np.uint8(4)]
+    torch.save([torch.arange(2), np.float64(0.5), box, torch.ones(2, 3)], "batch.tar")
+    load_plain(tmp_path / "batch.tar")  # Its own list of allowed types ends with it, and must not take ours along.
+    workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+    ((_, _, lam, arrived, _),) = FKDDataLoader(ReadsItsLabels("batch.tar"), 2, **workers)
+    assert (lam, arrived) == (0.5, [1, 2, 3, 4])
+    torch.save([Fraction(1, 2), torch.ones(2, 3)], "batch.tar")
+    with pytest.raises(pickle.UnpicklingError, match="Fraction"):
+        ReadsItsLabels("batch.tar")

@@ -1,6 +1,10 @@
 import json
+import os
+import resource
 import shutil
 from functools import partial
+from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import redistill
 from redistill import FKDDataLoader, ImageFolder_FKD_MIX, RedistillError
+from redistill.labels.store import LabelStore
 from redistill.models.registry import build_model
 
 
@@ -133,3 +138,106 @@ def test_the_report_is_the_plain_students_accuracy(data, finished):
     images = ImageFolder(data / "val", lambda image: TF.normalize(TF.to_tensor(image), report["mean"], report["std"]))
     right = sum(model(image[None]).argmax().item() == target for image, target in images)
     assert report["top1"] == pytest.approx(100 * right / 15, abs=1e-3) and report["classes"] == images.classes
+
+
+def stored_logits(finished):
+    """Each epoch's logits, read straight from the store."""
+    store = LabelStore(finished / "labels")
+    batches = [torch.from_numpy(logits) for _, logits in store]
+    return [torch.cat(batches[start : start + 3]) for start in range(0, len(batches), 3)]
+
+
+def logits_of(batches):
+    return torch.cat([batch.logits for batch in batches])
+
+
+@pytest.mark.filterwarnings("error:.*epoch")
+@pytest.mark.parametrize("options", [{}, {"collate_fn": default_collate}, {"workers": 1, "persistent_workers": True}])
+def test_a_loop_without_set_epoch_goes_through_the_epochs(finished, options):
+    loader, stored = redistill.replay(finished / "images", finished / "labels", **options), stored_logits(finished)
+    next(iter(loader))  # A look at one batch uses up no epoch.
+    assert torch.equal(logits_of(loader), stored[0])
+    assert torch.equal(logits_of(islice(loader, 2)), stored[1][:8])
+    assert torch.equal(logits_of(islice(loader, 3)), stored[2])
+    assert torch.equal(logits_of(loader), stored[3])
+    with pytest.warns(UserWarning, match="all 4 epochs .* begin again"):
+        assert torch.equal(logits_of(loader), stored[0])
+
+
+@pytest.mark.filterwarnings("error:.*epoch")
+def test_an_epoch_that_comes_again_unasked_is_warned_of(finished):
+    loader, stored = redistill.replay(finished / "images", finished / "labels"), stored_logits(finished)
+    for chooser in (loader, loader.dataset):
+        chooser.set_epoch(2)
+        assert torch.equal(logits_of(loader), stored[2])
+    with pytest.warns(UserWarning, match="epoch 2 is replayed again"):
+        assert torch.equal(logits_of(loader), stored[2])
+    loader = redistill.replay(finished / "images", finished / "labels")
+    with pytest.warns(UserWarning, match="epoch 0 is replayed again"):
+        for _ in range(3):
+            next(iter(loader))
+    upstream_style = FKDDataLoader(loader.dataset)
+    assert torch.equal(torch.cat([batch[-1] for batch in upstream_style]), stored[0])
+    with pytest.warns(UserWarning, match="epoch 0 is replayed again"):
+        list(upstream_style)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [({}, "32-true"), ({"collate_fn": default_collate, "workers": 1}, "32-true"), ({}, "64-true")],
+)
+def test_lightning_trains_on_each_epoch_in_turn_and_resumes(finished, options, precision):
+    lightning = pytest.importorskip("lightning")
+    seen = []
+
+    class Student(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(3 * 16 * 16, 3)
+
+        def training_step(self, batch, number):
+            seen.append(batch.logits.float())
+            loss = torch.nn.functional.mse_loss(self.linear(batch.images.flatten(1)), batch.logits)
+            self.log("loss", loss, on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+    def fit(model, epochs, checkpoint=None):
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", precision=precision, **quiet)
+        trainer.fit(model, redistill.replay(finished / "images", finished / "labels", **options), ckpt_path=checkpoint)
+        trainer.save_checkpoint("last.ckpt")
+
+    model, stored = Student(), stored_logits(finished)
+    before = model.linear.weight.detach().clone()
+    fit(model, 3)
+    assert torch.equal(torch.cat(seen), torch.cat(stored[:3])) and not torch.equal(stored[0], stored[1])
+    assert not torch.equal(model.linear.weight.float(), before)
+    fit(Student(), 4, "last.ckpt")
+    assert torch.equal(torch.cat(seen), torch.cat(stored))
+
+
+def with_tensor(fetch, key):
+    return {**fetch(key), "noise": torch.ones(2)}
+
+
+def into_an_object(rows):
+    return SimpleNamespace(logits=default_collate(rows).logits, parts=[(torch.ones(2),)])
+
+
+@pytest.mark.parametrize("options", [{}, {"worker_fn": with_tensor}, {"collate_fn": into_an_object}])
+def test_kept_batches_hold_no_file_handles(finished, options):
+    loader = redistill.replay(finished / "images", finished / "labels", 2, persistent_workers=True, **options)
+    list(loader)  # The workers' own pipes are open from here on.
+    limits, kept = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40, limits[1]))
+    try:
+        for epoch in range(40):
+            loader.set_epoch(epoch % 4)
+            kept += list(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert torch.equal(logits_of(kept), torch.cat(stored_logits(finished) * 10))

@@ -20,6 +20,7 @@ def test_every_promise_of_the_sampler(count, batch_size, repetitions, members, s
     sampler = BatchRepetitionSampler(range(count), batch_size, repetitions, members, share, drop_last, seed=5)
     batches, distinct = list(sampler), batch_size // repetitions
     assert len(batches) == len(sampler)
+    sampler.set_epoch(0)
     assert batches == list(sampler)
     for number, batch in enumerate(batches):
         expected = dict.fromkeys(range(count)[number * distinct : (number + 1) * distinct], repetitions)
@@ -68,3 +69,10 @@ def test_plans_repeat_images_with_other_crops_and_keep_the_repeated_share():
     assert Counter(np.concatenate([plan.indices for plan in plans]).tolist()) == dict.fromkeys(range(10), 3)
     assert len(np.unique(plans[0].boxes, axis=0)) == 12
     assert (plans[0].partners == np.arange(12)).sum() >= 6
+
+
+def test_a_second_pass_without_set_epoch_is_warned_of():
+    sampler = BatchRepetitionSampler(range(6), 3)
+    first = list(sampler)
+    with pytest.warns(UserWarning, match="set_epoch"):
+        assert list(sampler) == first

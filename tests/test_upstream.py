@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision.transforms.functional as TF
-from PIL import Image
+from PIL import ExifTags, Image
 from support import ROOT, SHARED, contents, make_images, needs_shared, start, torchrun, wait, with_random_statistics
 from torch.utils.data import BatchSampler, RandomSampler
 from torchvision.datasets import ImageFolder
@@ -242,3 +242,30 @@ def test_the_launchers_run_upstreams_commands_and_recover_jobs_share_a_folder(cl
         4,
     ]
     assert "on 8 validation images" in wait(torchrun(1, ROOT / "train/train_FKD.py", *train))
+
+
+def orientation(value):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = value
+    return exif
+
+
+@pytest.mark.parametrize("change", ["turned", "upside down", "transparent", "16-bit"])
+def test_images_that_upstream_reads_otherwise_are_refused(refused, tmp_path, change):
+    write_upstream(tmp_path, "none")
+    path = tmp_path / "syn/new001/002.png"
+    image = Image.open(path).copy()
+    if change == "transparent":
+        image.putalpha(100)
+    elif change == "16-bit":
+        image = Image.fromarray(np.asarray(image)[:, :, 0].astype(np.uint16) * 257)
+    image.save(path, exif=orientation({"turned": 6, "upside down": 3}.get(change, 1)))
+    assert "other pixels than a student would see here: new001/002.png." in refused(*IMPORT, *SEEDED)
+    assert not (tmp_path / "labels").exists()
+
+
+def test_tags_and_alpha_that_change_no_pixel_are_accepted(cli, tmp_path):
+    expected = write_upstream(tmp_path, "none")
+    Image.open("syn/new001/002.png").convert("RGBA").save("syn/new001/002.png", exif=orientation(1))
+    cli(*IMPORT, *SEEDED)
+    assert_replays("syn", tmp_path / "fkd", expected)

@@ -10,12 +10,13 @@ from redistill.errors import RedistillError, Stopped
 
 if TYPE_CHECKING:
     from redistill.api import run
-    from redistill.batches.replay import ImageFolder_FKD_MIX, replay
+    from redistill.batches.replay import replay
     from redistill.batches.rows import load_rows
     from redistill.batches.sampler import BatchRepetitionSampler
     from redistill.fetcher import FKDDataLoader
     from redistill.models.registry import register_model
     from redistill.sources.registry import register_dataset
+    from redistill.upstream.dataset import ImageFolder_FKD_MIX
 
 __version__ = "0.1.0"
 
@@ -35,7 +36,7 @@ __all__ = [
 _HOMES = {
     "BatchRepetitionSampler": "batches.sampler",
     "FKDDataLoader": "fetcher",
-    "ImageFolder_FKD_MIX": "batches.replay",
+    "ImageFolder_FKD_MIX": "upstream.dataset",
     "load_rows": "batches.rows",
     "register_dataset": "sources.registry",
     "register_model": "models.registry",

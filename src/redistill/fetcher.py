@@ -7,14 +7,40 @@ have not. Change one line instead:
 
 Nothing here patches torch. A batch's key goes to the worker as an ordinary sample index, so it works under every start
 method and with persistent workers.
+
+Importing this file adds NumPy's plain numbers to what `torch.load(weights_only=True)` accepts, since CutMix labels hold
+them. Import it before you build the data set, whose constructor reads a label file.
 """
 
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 __all__ = ["BatchKey", "FKDDataLoader", "KeyedBatches", "as_is"]
+
+
+def _allow_numpy_numbers() -> None:
+    numpy = sys.modules.get("numpy")  # torch has imported it, if it is installed.
+    if numpy is None:
+        return
+    numpy_scalar = numpy.int64(0).__reduce__()[0]
+
+    def scalar(*arguments: Any) -> Any:
+        return numpy_scalar(*arguments)
+
+    # A `safe_globals` block removes its entries when it ends, whoever else added them. Ours are spelt unlike any
+    # other's, with a function of our own and each type beside its name, so that they stay.
+    types = [numpy.dtype, *(type(numpy.dtype(code)) for code in "bBhHiIlLqQefd")]
+    allowed: list[Any] = [(kind, f"{kind.__module__}.{kind.__qualname__}") for kind in types]
+    allowed += [(scalar, "numpy.core.multiarray.scalar"), (scalar, "numpy._core.multiarray.scalar")]  # NumPy 1 and 2
+    torch.serialization.add_safe_globals(allowed)
+
+
+_allow_numpy_numbers()
 
 
 class BatchKey(NamedTuple):
@@ -36,11 +62,11 @@ def as_is(batch: Any) -> Any:
 class KeyedBatches:
     """A data set whose index is a `BatchKey`, and whose item is a whole batch."""
 
-    def __init__(self, fetch: Fetch, worker_fn: WorkerFn | None = None) -> None:
-        vars(self).update(_fetch=fetch, _worker_fn=worker_fn)
-
     _fetch: Fetch
     _worker_fn: WorkerFn | None
+
+    def __init__(self, fetch: Fetch, worker_fn: WorkerFn | None = None) -> None:
+        vars(self).update(_fetch=fetch, _worker_fn=worker_fn)  # `_UserBatches` passes plain assignments on.
 
     def __getitem__(self, key: BatchKey) -> Any:
         try:
@@ -48,10 +74,7 @@ class KeyedBatches:
         except StopIteration as error:  # The loader would take it for the end of the epoch.
             raise RuntimeError(f"StopIteration {_while_fetching(key)}") from error
         except Exception as error:
-            if (len(error.args) <= 1 and not isinstance(error, OSError)) or getattr(error, "errno", 0) is None:
-                error.args = (f"{error.args[0] if error.args else ''} {_while_fetching(key)}".lstrip(),)
-            else:
-                error.add_note(_while_fetching(key))
+            _add_key(error, key)
             raise
 
     def __getitems__(self, keys: list[BatchKey]) -> Any:
@@ -61,6 +84,16 @@ class KeyedBatches:
 
 def _while_fetching(key: BatchKey) -> str:
     return f"(while fetching BatchKey(epoch={key.epoch}, batch={key.batch}))"
+
+
+def _add_key(error: Exception, key: BatchKey) -> None:
+    """Put the key in the error's message, or in a note if its arguments are more than a message."""
+    only_a_message = error.errno is None if isinstance(error, OSError) else len(error.args) <= 1
+    if only_a_message:
+        message = error.args[0] if error.args else ""
+        error.args = (f"{message} {_while_fetching(key)}".lstrip(),)
+    else:
+        error.add_note(_while_fetching(key))
 
 
 class _UserBatches(KeyedBatches):
@@ -79,7 +112,9 @@ class _UserFetch:
     """What the hand-patched torch does for one batch."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batched: bool) -> None:
-        self.dataset, self.collate_fn, self.batched = dataset, collate_fn, batched
+        self.dataset = dataset
+        self.collate_fn = collate_fn
+        self.batched = batched
 
     def __call__(self, key: BatchKey) -> Any:
         dataset = self.dataset
@@ -111,7 +146,9 @@ class _Keys:
     """The keys of the data set's current epoch."""
 
     def __init__(self, dataset: Any, batches: Iterable[Any], batched: bool) -> None:
-        self.dataset, self.batches, self.batched = dataset, batches, batched
+        self.dataset = dataset
+        self.batches = batches
+        self.batched = batched
 
     def __iter__(self) -> Iterator[BatchKey]:
         epoch = _epoch_of(self.dataset)
@@ -137,8 +174,10 @@ class FKDDataLoader(DataLoader[Any]):
             raise ValueError("worker_fn needs a map-style data set: an IterableDataset's batches have no keys")
         self.worker_fn = worker_fn
         self._keyed: DataLoader[Any] | None = None
+        self._last_epoch: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
+        self._last_epoch = None
         for part in (self.dataset, self.sampler, self.batch_sampler):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]
@@ -149,6 +188,8 @@ class FKDDataLoader(DataLoader[Any]):
     def __iter__(self) -> Any:
         if self.worker_fn is None and not _is_fkd(self.dataset):
             return super().__iter__()
+        if getattr(self.dataset, "mode", None) == "fkd_load":
+            self._warn_if_repeating()
         if self._keyed is None or not self.persistent_workers:
             batched = self.batch_sampler is not None
             batches: Iterable[Any] = self.sampler if self.batch_sampler is None else self.batch_sampler
@@ -160,6 +201,12 @@ class FKDDataLoader(DataLoader[Any]):
                 **{name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)},
             )
         return iter(self._keyed)
+
+    def _warn_if_repeating(self) -> None:
+        epoch = getattr(self.dataset, "epoch", None)
+        if epoch is not None and epoch == self._last_epoch:
+            warnings.warn(f"epoch {epoch} is replayed again. Call set_epoch before each epoch.", stacklevel=3)
+        self._last_epoch = epoch
 
 
 _PASSED_ON = (

@@ -24,12 +24,14 @@ def load_rows(
     try:
         if isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or capacity < 1:
             raise RedistillError(f"load_rows needs a capacity of at least 1 row, but got {capacity!r}")
-        batched = bool(getattr(reader, "batched_output", False)) if batched is None else batched
+        if batched is None:
+            batched = bool(getattr(reader, "batched_output", False))
         buffers: dict[str, torch.Tensor] = {}
         filled = 0
         for item in reader:
             fields = _fields(item if transform is None else transform(item), batched, filled)
-            if count := min(len(next(iter(fields.values()))), capacity - filled):
+            rows = len(next(iter(fields.values())))
+            if count := min(rows, capacity - filled):
                 _store(buffers, {name: values[:count] for name, values in fields.items()}, filled, capacity)
                 filled += count
             if filled == capacity:
@@ -58,7 +60,9 @@ def _tensor(name: str, value: Any, row: int) -> torch.Tensor:
     try:
         if not torch.is_tensor(value):
             array = np.asarray(value)
-            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]).reshape(array.shape))
+            # torch takes only writable arrays, in this machine's byte order and with no negative strides.
+            usable = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+            value = torch.from_numpy(usable.reshape(array.shape))
     except (TypeError, ValueError) as error:
         raise RedistillError(
             f"load_rows: field {name!r} of row {row} is not numbers of one shape: {error!s:.80}"
@@ -88,6 +92,9 @@ def _store(buffers: dict[str, torch.Tensor], fields: dict[str, torch.Tensor], ro
 
 
 def _stop(reader: Any) -> None:
-    for method in ("stop", "join") if hasattr(reader, "stop") else ("close",):
-        if hasattr(reader, method):
-            getattr(reader, method)()
+    if hasattr(reader, "stop"):
+        reader.stop()
+        if hasattr(reader, "join"):
+            reader.join()
+    elif hasattr(reader, "close"):
+        reader.close()

@@ -1,8 +1,9 @@
 """Which images share a batch, and which rows are partners."""
 
 import math
+import warnings
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,41 +38,58 @@ class BatchRepetitionSampler:
         drop_last: bool = False,
         seed: int = 0,
     ) -> None:
-        least = {
-            "batch_size": (batch_size, 1),
-            "repetitions": (repetitions, 1),
-            "members": (members, 1),
-            "seed": (seed, 0),
-        }
-        for name, (value, lowest) in least.items():
-            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
-                raise InvalidSampler(f"{name} must be a whole number of at least {lowest}, but is {value!r}")
+        _require_whole("batch_size", batch_size, least=1)
+        _require_whole("repetitions", repetitions, least=1)
+        _require_whole("members", members, least=1)
+        _require_whole("seed", seed, least=0)
         if repetitions > batch_size:
             raise InvalidSampler(f"repetitions ({repetitions}) must not exceed batch_size ({batch_size})")
         if not 0 <= input_repetition <= 1:
             raise InvalidSampler(f"input_repetition must be from 0 to 1, but is {input_repetition!r}")
-        self.sampler, self.batch_size, self.repetitions, self.members = sampler, batch_size, repetitions, members
-        self.input_repetition, self.drop_last, self.seed = input_repetition, drop_last, seed
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.repetitions = repetitions
+        self.members = members
+        self.input_repetition = input_repetition
+        self.drop_last = drop_last
+        self.seed = seed
         self.distinct = batch_size // repetitions
         self.epoch = 0
+        self._used_epoch: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+        self._used_epoch = None
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return (math.floor if self.drop_last else math.ceil)(len(self.sampler) / self.distinct)
+        batches = len(self.sampler) / self.distinct
+        return math.floor(batches) if self.drop_last else math.ceil(batches)
 
     def __iter__(self) -> Iterator[list[dict[str, Any]]]:
-        epoch, indices, batch = self.epoch, iter(self.sampler), 0
-        while (chosen := list(islice(indices, self.distinct))) and (len(chosen) == self.distinct or not self.drop_last):
-            slots, partners, batch_seed = self.arrange(len(chosen), epoch, batch)
-            rows = zip(slots, *(slots[member] for member in partners), strict=True)
-            yield [
-                {**{f"index_{m}": chosen[slot] for m, slot in enumerate(row)}, "batch_seed": batch_seed} for row in rows
-            ]
-            batch += 1
+        epoch = self.epoch
+        if epoch == self._used_epoch:
+            warnings.warn(
+                f"the shuffles and seeds of epoch {epoch} are used again. Call set_epoch before each epoch.",
+                stacklevel=2,
+            )
+        indices = iter(self.sampler)
+        for batch in count():
+            chosen = list(islice(indices, self.distinct))
+            if not chosen or (self.drop_last and len(chosen) < self.distinct):
+                return
+            yield self._rows(chosen, self.arrange(len(chosen), epoch, batch))
+            self._used_epoch = epoch
+
+    @staticmethod
+    def _rows(chosen: list[Any], arrangement: Arrangement) -> list[dict[str, Any]]:
+        slots, partners, batch_seed = arrangement
+        rows = []
+        for row_slots in zip(slots, *(slots[member] for member in partners), strict=True):
+            row = {f"index_{member}": chosen[slot] for member, slot in enumerate(row_slots)}
+            rows.append({**row, "batch_seed": batch_seed})
+        return rows
 
     def arrange(self, distinct: int, epoch: int, batch: int) -> Arrangement:
         """The rows of one batch. It depends on the seed and the position alone."""
@@ -88,3 +106,8 @@ class BatchRepetitionSampler:
 
 class InvalidSampler(RedistillError, ValueError):
     """Also a ValueError, which torch's samplers raise for the same mistakes."""
+
+
+def _require_whole(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InvalidSampler(f"{name} must be a whole number of at least {least}, but is {value!r}")

@@ -24,6 +24,7 @@ from redistill.runtime.console import say, warn
 from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Spec
 from redistill.store.output import Output
+from redistill.upstream.decoding import require_same_pixels
 from redistill.upstream.label_folders import UpstreamLabels, is_upstream_folder
 
 __all__ = ["Checker", "import_labels", "is_upstream_folder"]
@@ -44,14 +45,19 @@ def import_labels(
     checker: Checker | None = None,
     overwrite: bool = False,
 ) -> None:
-    if out.resolve().is_relative_to(source.resolve()):
-        raise RedistillError(f"{out} is inside {source}, which is never changed. Choose another folder.")
-    upstream, folder = UpstreamLabels(source), FolderSource(images)
+    """Convert `source`, whose labels were made from `images`, into `out`. `seed` is relabel's `--fkd-seed`."""
+    for read in (source, images):
+        if out.resolve().is_relative_to(read.resolve()):
+            raise RedistillError(f"{out} is inside {read}, which is never changed. Choose another folder.")
+    upstream = UpstreamLabels(source)
+    folder = FolderSource(images)
     if upstream.images != len(folder):
         raise RedistillError(
             f"{source} labels {upstream.images} images, but {images} has {len(folder)}. "
             "Name the folder that was relabelled."
         )
+    shapes = folder.shapes(np.arange(len(folder)))
+    require_same_pixels(folder)
     card = _card(upstream, folder, image_size, checker)
     spec = Spec(
         kind="labels",
@@ -59,36 +65,15 @@ def import_labels(
         inputs={"images": folder.fingerprint(), "upstream labels": upstream.fingerprint},
     )
     output = Output(out, spec)
-    if output.is_finished() and not checker:
+    if checker is not None:
+        _check_logits(upstream, folder, shapes, seed, card.preprocessing, checker)
+    elif output.is_finished():
         return
-    shapes = folder.shapes(np.arange(len(folder)))
-
-    def batches() -> Iterator[tuple[Plan, np.ndarray]]:
-        for epoch, order in enumerate(upstream.orders(seed)):
-            for batch in range(upstream.batches):
-                plan, logits = upstream.read(epoch, batch, order, shapes)
-                if plan.mix_box and max(plan.mix_box) > image_size:
-                    raise RedistillError(
-                        f"{upstream.path(epoch, batch)} has a CutMix box that reaches {max(plan.mix_box)} px, "
-                        f"so the crops were not {image_size} px. Set --image-size."
-                    )
-                yield plan, logits
-
-    if checker is None:
+    else:
         warn(
             f"without a teacher, it goes unchecked that these labels were made from {images}, with --fkd-seed {seed} "
             f"and {image_size} px crops. To check, pass `redistill import` a --config that names the teacher."
         )
-    else:
-        places = [divmod(number, upstream.batches) for number in sampled(upstream.epochs * upstream.batches)]
-        sample = (upstream.read(e, b, next(islice(upstream.orders(seed), e, None)), shapes) for e, b in places)
-        cache = ImageCache(folder, card.preprocessing.channels, 0)
-        if (mismatch := logit_mismatch(sample, cache, card.preprocessing, checker.teacher, checker.device)) > TOLERANCE:
-            raise RedistillError(
-                f"the teacher's logits are {mismatch:.0%} away from those in {source}. Check --fkd-seed ({seed}), "
-                f"--image-size ({image_size}), --images ({images}) and the teacher ({checker.card.model})."
-            )
-        say(f"checked {len(places)} batches against the teacher: the logits agree within {mismatch:.1%}")
 
     layout = Layout(
         teacher=card,
@@ -106,7 +91,47 @@ def import_labels(
     with suppress(RedistillError):
         targets = torch.tensor(card.classes.indices(folder.classes, images))[folder.targets]
     codec = Fitted(CODECS[upstream.codec](upstream.columns))
-    write_store(output, layout, folder.catalog(targets), codec, batches(), overwrite)
+    batches = _batches(upstream, shapes, seed, image_size)
+    write_store(output, layout, folder.catalog(targets), codec, batches, overwrite)
+
+
+def _batches(
+    upstream: UpstreamLabels, shapes: np.ndarray, seed: int, image_size: int
+) -> Iterator[tuple[Plan, np.ndarray]]:
+    for epoch, order in enumerate(upstream.orders(seed)):
+        for batch in range(upstream.batches):
+            plan, logits = upstream.read(epoch, batch, order, shapes)
+            if plan.mix_box and max(plan.mix_box) > image_size:
+                raise RedistillError(
+                    f"{upstream.path(epoch, batch)} has a CutMix box that reaches {max(plan.mix_box)} px, "
+                    f"so the crops were not {image_size} px. Set --image-size."
+                )
+            yield plan, logits
+
+
+def _check_logits(
+    upstream: UpstreamLabels,
+    folder: FolderSource,
+    shapes: np.ndarray,
+    seed: int,
+    preprocessing: Preprocessing,
+    checker: Checker,
+) -> None:
+    """Recompute a few batches' logits, which catches a wrong seed, crop size or image folder."""
+    sample = []
+    for number in sampled(upstream.epochs * upstream.batches):
+        epoch, batch = divmod(number, upstream.batches)
+        order = next(islice(upstream.orders(seed), epoch, None))
+        sample.append(upstream.read(epoch, batch, order, shapes))
+    cache = ImageCache(folder, preprocessing.channels, 0)
+    mismatch = logit_mismatch(sample, cache, preprocessing, checker.teacher, checker.device)
+    if mismatch > TOLERANCE:
+        raise RedistillError(
+            f"the teacher's logits are {mismatch:.0%} away from those in {upstream.folder}. "
+            f"Check --fkd-seed ({seed}), --image-size ({preprocessing.image_size}), --images ({folder.where}) "
+            f"and the teacher ({checker.card.model})."
+        )
+    say(f"checked {len(sample)} batches against the teacher: the logits agree within {mismatch:.1%}")
 
 
 def _card(upstream: UpstreamLabels, folder: FolderSource, image_size: int, checker: Checker | None) -> Card:

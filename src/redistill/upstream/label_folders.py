@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +12,51 @@ from torch.utils.data import RandomSampler
 from redistill.errors import RedistillError
 from redistill.labels.plan import Plan
 from redistill.models.weights import load_plain
+from redistill.recipe.types import Mix
 from redistill.store.files import digest_of_file, digest_of_json
+
+# A label folder records neither of these.
+DEFAULT_IMAGE_SIZE = 224
+DEFAULT_SEED = 42
 
 
 def is_upstream_folder(folder: Path) -> bool:
     return any(folder.glob("epoch_*/batch_*.tar"))
 
 
+class _BatchFile(NamedTuple):
+    """The list in an `epoch_E/batch_B.tar`."""
+
+    crops: torch.Tensor
+    """float32 [rows, 4]: top, left, height and width, as shares of the image's height and width."""
+    flips: torch.Tensor
+    partners: torch.Tensor | None
+    lam: Any
+    box: Any
+    """CutMix's top, left, bottom and right, as NumPy integers, or None."""
+    logits: torch.Tensor
+
+    @property
+    def mix(self) -> Mix:
+        if self.partners is None:
+            return "none"
+        return "mixup" if self.box is None else "cutmix"
+
+    def is_sound(self) -> bool:
+        rows, _ = self.logits.shape
+        if self.crops.shape != (rows, 4) or self.flips.shape != (rows,):
+            return False
+        if not ((self.crops >= 0) & (self.crops <= 1)).all():
+            return False
+        if self.partners is None:
+            return True
+        if sorted(self.partners.tolist()) != list(range(rows)) or not 0 <= float(self.lam) <= 1:
+            return False
+        return self.box is None or (len(self.box) == 4 and all(0 <= int(edge) < 2**16 for edge in self.box))
+
+
 def _count(folder: Path, pattern: str) -> int:
+    """One more than the highest number among the names that match."""
     numbers = [int(match[1]) for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))]
     return max(numbers, default=-1) + 1
 
@@ -37,13 +74,14 @@ class UpstreamLabels:
                 f"{missing} is missing. Copy it again, or move the epochs from its own on out of the folder."
             )
         self.bytes = sum(path.stat().st_size for path in paths)
-        ends = [digest_of_file(path) for path in paths[:: max(1, len(paths) // 64)]]
-        self.fingerprint = digest_of_json([self.epochs, self.batches, self.bytes, ends])
-        _, _, partners, _, box, logits = self._load(0, 0)
-        self.batch_size, self.columns = logits.shape
-        self.codec = "fp16" if logits.dtype == torch.float16 else "fp32"
-        self.mix: Any = "none" if partners is None else "mixup" if box is None else "cutmix"
-        self.images = (self.batches - 1) * self.batch_size + len(self._load(0, self.batches - 1)[5])
+        sampled_digests = [digest_of_file(path) for path in paths[:: max(1, len(paths) // 64)]]
+        self.fingerprint = digest_of_json([self.epochs, self.batches, self.bytes, sampled_digests])
+        first = self._load(0, 0)
+        last = self._load(0, self.batches - 1)
+        self.batch_size, self.columns = first.logits.shape
+        self.codec = "fp16" if first.logits.dtype == torch.float16 else "fp32"
+        self.mix = first.mix
+        self.images = (self.batches - 1) * self.batch_size + len(last.logits)
 
     def path(self, epoch: int, batch: int) -> Path:
         return self.folder / f"epoch_{epoch}" / f"batch_{batch}.tar"
@@ -55,39 +93,30 @@ class UpstreamLabels:
 
     def read(self, epoch: int, batch: int, order: np.ndarray, shapes: np.ndarray) -> tuple[Plan, np.ndarray]:
         """`order`: that epoch's. `shapes`: the height and width of every image."""
-        crops, flips, partners, lam, box, logits = self._load(epoch, batch)
+        file = self._load(epoch, batch)
         indices = order[batch * self.batch_size : (batch + 1) * self.batch_size]
-        mix = "none" if partners is None else "mixup" if box is None else "cutmix"
-        if logits.shape != (len(indices), self.columns) or mix != self.mix:
+        if file.logits.shape != (len(indices), self.columns) or file.mix != self.mix:
             raise RedistillError(
-                f"{self.path(epoch, batch)} has {list(logits.shape)} logits and mix {mix}, but the first file implies "
-                f"{[len(indices), self.columns]} and {self.mix}. It may be left from another run."
+                f"{self.path(epoch, batch)} has {list(file.logits.shape)} logits and mix {file.mix}, but the first "
+                f"file implies {[len(indices), self.columns]} and {self.mix}. It may be left from another run."
             )
-        boxes = (crops.double().numpy() * shapes[indices][:, [0, 1, 0, 1]]).round().astype(np.int64)
+        boxes = (file.crops.double().numpy() * shapes[indices][:, [0, 1, 0, 1]]).round().astype(np.int64)
         boxes[:, 2:] = boxes[:, 2:].clip(1, shapes[indices])
-        plan = Plan(
-            indices,
-            boxes,
-            flips.bool().numpy(),
-            None if partners is None else partners.long().numpy(),
-            1.0 if partners is None else float(np.float32(lam)),
-            None if box is None else (int(box[0]), int(box[1]), int(box[2]), int(box[3])),
-        )
-        return plan, logits.detach().float().numpy()
+        mix: dict[str, Any] = {}
+        if file.partners is not None:
+            mix["partners"] = file.partners.long().numpy()
+            mix["lam"] = float(np.float32(file.lam))
+        if file.box is not None:
+            mix["mix_box"] = tuple(int(edge) for edge in file.box)
+        return Plan(indices, boxes, file.flips.bool().numpy(), **mix), file.logits.detach().float().numpy()
 
-    def _load(self, epoch: int, batch: int) -> list[Any]:
-        record = load_plain(self.path(epoch, batch))
+    def _load(self, epoch: int, batch: int) -> _BatchFile:
+        path = self.path(epoch, batch)
+        contents = load_plain(path)
         try:
-            crops, flips, partners, lam, box, logits = record
-            rows, _ = logits.shape
-            sound = crops.shape == (rows, 4) and flips.shape == (rows,) and bool(((crops >= 0) & (crops <= 1)).all())
-            if partners is not None:
-                sound &= sorted(partners.tolist()) == list(range(rows)) and 0 <= float(lam) <= 1
-                sound &= box is None or (len(box) == 4 and all(0 <= int(edge) < 2**16 for edge in box))
+            file = _BatchFile(*contents)
+            if file.is_sound():
+                return file
         except (AttributeError, TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise RedistillError(
-                f"{self.path(epoch, batch)} is not upstream's list of crops, flips, partners, λ, box and logits"
-            )
-        return list(record)
+            pass
+        raise RedistillError(f"{path} is not upstream's list of crops, flips, partners, λ, box and logits")
