@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING, Any
 from redistill.errors import RedistillError, Stopped
 
 if TYPE_CHECKING:
-    from redistill.api import run
+    from redistill.api import compare, evaluate, run
     from redistill.batches.replay import replay
     from redistill.batches.rows import load_rows
     from redistill.batches.sampler import BatchRepetitionSampler
     from redistill.fetcher import FKDDataLoader
+    from redistill.methods.group import Group
+    from redistill.methods.registry import register_loss, register_start
     from redistill.models.registry import register_model
+    from redistill.recipe.presets import register_method
     from redistill.sources.registry import register_dataset
+    from redistill.tools.student import load_student
+    from redistill.training.losses import register_student_loss
     from redistill.upstream.dataset import ImageFolder_FKD_MIX
 
 __version__ = "0.1.0"
@@ -23,12 +28,20 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchRepetitionSampler",
     "FKDDataLoader",
+    "Group",
     "ImageFolder_FKD_MIX",
     "RedistillError",
     "Stopped",
+    "compare",
+    "evaluate",
     "load_rows",
+    "load_student",
     "register_dataset",
+    "register_loss",
+    "register_method",
     "register_model",
+    "register_start",
+    "register_student_loss",
     "replay",
     "run",
 ]
@@ -36,10 +49,18 @@ __all__ = [
 _HOMES = {
     "BatchRepetitionSampler": "batches.sampler",
     "FKDDataLoader": "fetcher",
+    "Group": "methods.group",
     "ImageFolder_FKD_MIX": "upstream.dataset",
+    "compare": "api",
+    "evaluate": "api",
     "load_rows": "batches.rows",
+    "load_student": "tools.student",
     "register_dataset": "sources.registry",
+    "register_loss": "methods.registry",
+    "register_method": "recipe.presets",
     "register_model": "models.registry",
+    "register_start": "methods.registry",
+    "register_student_loss": "training.losses",
     "replay": "batches.replay",
     "run": "api",
 }

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from redistill.recipe.loading import load_recipe
+from redistill.runtime.threads import limit_spinning
 from redistill.store.report import Report
 
 
@@ -21,6 +22,7 @@ def run(
     `overrides` maps dotted keys to values. `overwrite` redoes the stages that were made with other settings.
     """
     recipe = load_recipe(config, run_dir, overrides)
+    limit_spinning()
     from redistill.pipeline import execute
 
     execute(recipe, overwrite=overwrite)

@@ -1,5 +1,7 @@
 """The exceptions that leave the package."""
 
+import difflib
+from collections.abc import Iterable
 from importlib.util import find_spec
 
 
@@ -19,6 +21,11 @@ def listed(names: list[str], most: int = 5) -> str:
     """The first few names for a message, and how many more there are."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that a misspelt one most likely meant."""
+    return difflib.get_close_matches(name, list(known), 1, 0)[0]
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

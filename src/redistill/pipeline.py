@@ -1,37 +1,26 @@
-"""Decide which stages have work, check them all, and only then run them."""
+"""Plan every stage, check the whole plan, and only then run it. Nothing here names a stage."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 
-from redistill.errors import RedistillError
-from redistill.recipe.saving import copies_to_save, to_yaml
+from redistill.batches.cache import capacity_bytes
+from redistill.models.weights import fetch_state
+from redistill.planning.consequences import Consequences, consequences_of
+from redistill.planning.decisions import Decisions, decide
+from redistill.planning.folders import check_places, check_writes, log_name
+from redistill.planning.relevance import tell_of_idle_keys
+from redistill.recipe.saved import RUN_MARKER
+from redistill.recipe.saving import to_yaml
 from redistill.recipe.schema import STAGES, Recipe
-from redistill.runtime.console import say, size_text
+from redistill.runtime.console import no_repeats, say, size_text
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
-from redistill.stages.inputs import Inputs
-from redistill.stages.recover import Recover
-from redistill.stages.relabel import Relabel
-from redistill.stages.squeeze import Squeeze
-from redistill.stages.stage import Needs, Stage
-from redistill.stages.train import Train
+from redistill.stages import origins
+from redistill.stages.order import read_products
+from redistill.stages.stage import Job, Stage, Work
 from redistill.store.files import locked, require_space, write_whole
-from redistill.store.manifest import MANIFEST, read_manifest
-from redistill.store.output import is_claimed
-
-_STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Squeeze, Recover, Relabel, Train)}
-
-
-@dataclass
-class Decision:
-    stage: Stage
-    verdict: str
-    needs: Needs | None = None
-    """None if the stage will not run."""
-    redo: bool = False
-    done: bool = False
+from redistill.store.places import mark_owner, other_owner
 
 
 def execute(
@@ -40,104 +29,83 @@ def execute(
     overwrite: bool = False,
     dry_run: bool = False,
     runtime: Runtime | None = None,
-) -> None:
+) -> Decisions:
+    """Run those of the named stages that have work to do. Returns what was decided."""
     runtime = runtime or Runtime.start(recipe.runtime)
-    with runtime.tuned():
-        with explained():
-            inputs = Inputs(recipe)
-            decisions = _decide(inputs, names, overwrite)
-            _announce(decisions, inputs.cache_bytes, dry_run)
-            pending = [decision for decision in decisions if decision.needs]
-            _require_disk(pending)
+    with runtime.tuned(), no_repeats(), explained():
+        decisions, consequences = plan_command(recipe, names, overwrite)
+        _announce(decisions, dry_run)
         if dry_run:
-            return
-        with explained(), runtime.watch.listening(), _taking_over(recipe, decisions, runtime):
-            for decision in pending:
-                # After the first, each stage reads its inputs from disk, where it had only been told what to expect.
-                stage = decision.stage if decision is pending[0] else type(decision.stage)(Inputs(recipe, inputs))
+            return decisions
+        _download(decisions)
+        with runtime.watch.listening(), _taking_over(decisions, consequences, runtime):
+            for place, (decision, job) in enumerate(decisions.jobs):
+                stage = decision.stage
                 runtime.watch.stop_if_asked()
                 with explained(stage.name):
-                    _run(stage, decision.needs if stage is decision.stage else None, runtime)
-
-
-def _decide(inputs: Inputs, names: Sequence[str], overwrite: bool) -> list[Decision]:
-    decisions: list[Decision] = []
-    alone = len(names) == 1
-    for stage in (_STAGES[name](inputs) for name in names):
-        reason = stage.unneeded() if alone else _teacher_unneeded(stage) or stage.unneeded()
-        if reason and alone and stage.name == "recover":
-            raise RedistillError(f"{reason}, so recover will not write there. Choose another recover.dir.")
-        if reason and not (alone and stage.name == "relabel"):
-            decisions.append(Decision(stage, f"not needed: {reason}"))
-            continue
-        differences = stage.differences()
-        if differences and not overwrite:
-            stage.output.check_free([])
-            raise stage.output.refusal(differences)
-        if not differences and stage.is_done(thorough=alone):
-            decisions.append(Decision(stage, f"done, in {stage.folder}", done=True))
-            continue
-        needs = stage.prepare()
-        stage.output.check_free(needs.files)
-        verb = "will redo" if differences else "will go on" if stage.output.ours() else "will run"
-        decisions.append(Decision(stage, f"{verb}: {needs.work}", needs, redo=bool(differences)))
+                    if place:  # What was a prediction is now on disk, and the job is planned from that.
+                        job = stage.plan(job.recipe, read_products(job.recipe, stage.name, job.before.split))
+                    _run(stage, job, runtime)
     return decisions
 
 
-def _teacher_unneeded(stage: Stage) -> str | None:
-    """A run with images and labels but no teacher, as a published one has, needs only its student."""
-    recipe, inputs = stage.recipe, stage.inputs
-    if stage.name == "train" or inputs.teachers.available or is_claimed(recipe.folder("squeeze")):
-        return None
-    if recipe.train.labels == "hard" and inputs.images_are_given:
-        return "hard labels need no teacher"
-    published = recipe.train.labels == "stored" and read_manifest(recipe.folder("relabel") / MANIFEST)
-    return "the images and labels are used as they are, without their teacher" if published else None
+def plan_command(recipe: Recipe, names: Sequence[str], overwrite: bool) -> tuple[Decisions, Consequences]:
+    """Every check that can be made before any work. It writes nothing."""
+    check_places(recipe)
+    decisions = decide(recipe, names, overwrite)
+    check_writes(decisions)
+    for _, job in decisions.jobs:
+        folder = job.output.folder
+        written = sum(path.stat().st_size for name in job.output.ours() if (path := folder / name).exists())
+        require_space(folder, job.work.disk_bytes - written, job.work.less_disk)
+    consequences = consequences_of(decisions)
+    tell_of_idle_keys(decisions)
+    return decisions, consequences
 
 
-def _announce(decisions: list[Decision], capacity: int, dry_run: bool) -> None:
-    for decision in decisions:
-        say(f"{decision.stage.name:8} {decision.verdict}")
-        if dry_run and (needs := decision.needs):
-            cache = size_text(min(needs.cache_bytes, capacity))
-            streamed = f" of {size_text(needs.cache_bytes)} (the rest is read from disk)" * (
-                needs.cache_bytes > capacity
-            )
-            say(
-                f"{'':8} {needs.steps:,} steps, {needs.flops / 1e12:,.1f} TFLOP; disk "
-                f"{size_text(needs.disk_bytes)}; cache {cache}{streamed}"
-            )
+def _announce(decisions: Decisions, dry_run: bool) -> None:
+    for decision in decisions.stages:
+        if decision.verdict:
+            say(f"{decision.stage.name:8} {decision.verdict}")
+        if dry_run and decision.job:
+            say(f"{'':8} {_cost_text(decision.job.work, capacity_bytes(decisions.recipe.data.cache_mb))}")
 
 
-def _require_disk(pending: list[Decision]) -> None:
-    for decision in pending:
-        assert decision.needs is not None
-        folder = decision.stage.folder
-        written = sum(path.stat().st_size for name in decision.stage.output.ours() if (path := folder / name).exists())
-        require_space(folder, decision.needs.disk_bytes - written, decision.needs.less_disk)
+def _cost_text(work: Work, cache_capacity: int) -> str:
+    cache = size_text(work.cache_bytes)
+    if work.cache_bytes > cache_capacity:
+        cache = f"{size_text(cache_capacity)} of {cache} (the rest is read from disk)"
+    return f"{work.steps:,} steps, {work.flops / 1e12:,.1f} TFLOP; disk {size_text(work.disk_bytes)}; cache {cache}"
+
+
+def _download(decisions: Decisions) -> None:
+    """Before anything is cleared, so that a machine with no network loses nothing."""
+    for network in {network for _, job in decisions.jobs for network in job.work.downloads}:
+        fetch_state(network.model, network.weights, 224)
 
 
 @contextmanager
-def _taking_over(recipe: Recipe, decisions: list[Decision], runtime: Runtime) -> Iterator[None]:
+def _taking_over(decisions: Decisions, consequences: Consequences, runtime: Runtime) -> Iterator[None]:
     """Rank 0 locks the folders, clears what is to be redone, and saves the recipe."""
-    pending = [decision for decision in decisions if decision.needs]
-    running = [decision.stage.name for decision in pending]
+    run_dir = decisions.recipe.run_dir
 
     def take_over() -> None:
+        written = [job.output for _, job in decisions.jobs]
+        cleared = [job.output for decision, job in decisions.jobs if decision.redo] + consequences.stale
         # A stage that was killed between its manifest and its clean-up still has its claim.
-        untidy = [d.stage for d in decisions if d.done and d.stage.output.claim()]
-        if pending or untidy:
-            locks.enter_context(locked(recipe.run_dir))
-        for stage in [decision.stage for decision in pending] + untidy:
-            locks.enter_context(stage.output.locked())
-        for stage in untidy:
-            stage.output.tidy()
-        for decision in reversed(pending):
-            if decision.redo:
-                decision.stage.output.clear()
-        finished = [name for name in STAGES if name not in running and (recipe.folder(name) / MANIFEST).exists()]
-        for path, copy in copies_to_save(recipe, running, finished).items() if pending else ():
-            write_whole(path, to_yaml(copy).encode())
+        done = [decision.output for decision in decisions.stages if decision.output and not decision.job]
+        untidy = [output for output in done if output.claim() and not other_owner(output.folder, run_dir)]
+        if written or untidy:
+            locks.enter_context(locked(run_dir))
+            (run_dir / RUN_MARKER).touch()
+        for output in written + untidy + consequences.stale:
+            locks.enter_context(output.locked())
+        for output in untidy:
+            output.tidy()
+        for output in reversed(cleared):
+            output.clear()
+        for path, recipe in consequences.recipes.items():
+            write_whole(path, to_yaml(recipe).encode())
 
     with ExitStack() as locks:
         runtime.ranks.gather(None)  # No rank is still deciding.
@@ -145,16 +113,24 @@ def _taking_over(recipe: Recipe, decisions: list[Decision], runtime: Runtime) ->
         yield
 
 
-def _run(stage: Stage, needs: Needs | None, runtime: Runtime) -> None:
-    recipe, ranks = stage.recipe, runtime.ranks
-    needs = needs or stage.prepare()
-    runtime = runtime.for_job(stage.name, needs.flops, needs.steps, stage.output.earlier_choices())
+def _run(stage: Stage, job: Job, runtime: Runtime) -> None:
+    recipe, ranks = job.recipe, runtime.ranks
+    runtime = runtime.for_job(stage.name, job.work.flops, job.work.steps, job.output.earlier_choices())
     ranks.gather(None)
-    ranks.from_first(lambda: stage.output.begin(needs.files, runtime.choices()))
-    where = f"{runtime.device.type}{f' x {ranks.size}' * (ranks.size > 1)}"
-    say(f"{stage.name}: on {where}, {runtime.precision}{', compiled' * runtime.compile}")
-    elsewhere = stage.folder.resolve() != (recipe.run_dir / STAGES[stage.name]).resolve()
-    name = f"{stage.name}-{stage.folder.resolve().name}" if elsewhere else stage.name
-    with closing(Monitor(recipe.run_dir, name, to_yaml(recipe), writes=ranks.first)) as monitor:
-        stage.run(runtime, monitor)
+    ranks.from_first(lambda: _claim(job, runtime))
+    device = runtime.device.type if ranks.size == 1 else f"{runtime.device.type} x {ranks.size}"
+    say(f"{stage.name}: on {device}, {runtime.precision}{', compiled' if runtime.compile else ''}")
+    monitor = Monitor(recipe.run_dir, log_name(recipe, stage.name), to_yaml(recipe), writes=ranks.first)
+    with closing(monitor), job.on_its_ranks(runtime) as working:
+        if working is not None:
+            stage.run(job, working, monitor)
     ranks.gather(None)  # The manifest is written.
+
+
+def _claim(job: Job, runtime: Runtime) -> None:
+    output, run_dir = job.output, job.recipe.run_dir
+    output.begin(job.work.files(), runtime.choices())
+    if not output.job:  # A folder that several jobs fill is no one run's.
+        mark_owner(output.folder, run_dir)
+    for origin in origins.origins_of(output.spec, output.folder):
+        origins.record(origin, job.before.split, run_dir)

@@ -1,7 +1,7 @@
 """Drawing plans. A plan depends on the seed, the stage and the position, never on workers, ranks or what ran before."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -62,9 +62,21 @@ class RandomPlanner:
     """Shuffled, cropped, flipped and mixed views."""
 
     def __init__(
-        self, images: int, settings: Augmentation, side: int, seed: int, stage: str, teacher_group: int = 0
+        self,
+        images: int,
+        settings: Augmentation,
+        side: int,
+        seed: int,
+        stage: str,
+        teacher_group: int = 0,
+        balance: Sequence[np.ndarray] | None = None,
     ) -> None:
-        self._images, self._settings, self._side, self._teacher_group = images, settings, side, teacher_group
+        """`balance`: the images of each class, if every class is to be shown equally often."""
+        self._images = images
+        self._settings = settings
+        self._side = side
+        self._teacher_group = teacher_group
+        self._balance = balance
         self._seed = int(random_state(seed, stage).randint(2**63, dtype=np.int64))
         self._sampler = BatchRepetitionSampler(
             range(images), settings.batch_size, settings.repetitions, 2, settings.input_repetition, seed=self._seed
@@ -79,7 +91,7 @@ class RandomPlanner:
         """The whole batch's plan. Only the boxes of `part`'s rows and their partners are meant to be drawn."""
         settings, distinct = self._settings, self._sampler.distinct
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, random_state(self._seed, "order", epoch).permutation(self._images).astype(np.int64)
+            self._order = epoch, self._draw_order(epoch)
         chosen = self._order[1][batch * distinct : (batch + 1) * distinct]
         slots, (partners,), batch_seed = self._sampler.arrange(len(chosen), epoch, batch)
         indices = chosen[slots]
@@ -90,7 +102,7 @@ class RandomPlanner:
         sizes[needed] = shapes(indices[needed])  # For an image that is not cached, this opens its file.
 
         random = random_state(batch_seed, "views", epoch, batch)
-        boxes = self._boxes(random, sizes)
+        boxes = self._boxes_in_tiles(random, sizes) if settings.within_tiles > 1 else self._boxes(random, sizes)
         flips = (random.random_sample(len(indices)) < 0.5) & settings.flip
         tiles = None
         if settings.shuffle_tiles > 1:
@@ -98,11 +110,18 @@ class RandomPlanner:
         plan = Plan(indices, boxes, flips, tiles=tiles, teacher_group=self._teacher_group)
         return plan if settings.mix == "none" else self._mixed(plan, partners, random)
 
+    def _draw_order(self, epoch: int) -> np.ndarray:
+        random = random_state(self._seed, "order", epoch)
+        if self._balance is None:
+            return random.permutation(self._images).astype(np.int64)
+        classes = [members for members in self._balance if len(members)]
+        each = -(-self._images // len(classes))
+        drawn = np.concatenate([np.resize(random.permutation(members), each) for members in classes])
+        return random.permutation(drawn)[: self._images].astype(np.int64)
+
     def most_bytes(self, longest_side: int) -> int:
         """An upper bound on one epoch's packed plans, for images of at most `longest_side` pixels."""
-        padded = longest_side + (2 * self._settings.padding * longest_side // self._side + 2) * (
-            self._settings.crop == "pad"
-        )
+        padded = longest_side + 2 * self._settings.padding * longest_side // self._side + 2
 
         def size(batch: int) -> int:
             plan = self.plan(0, batch, lambda indices: np.ones((len(indices), 2), np.int64))
@@ -129,6 +148,15 @@ class RandomPlanner:
             shifts = random.randint(-self._settings.padding, self._settings.padding + 1, (len(shapes), 2), np.int64)
             boxes[:, :2] += (shifts * boxes[:, 2:] / self._side).round().astype(np.int64)
         return boxes
+
+    def _boxes_in_tiles(self, random: np.random.RandomState, shapes: np.ndarray) -> np.ndarray:
+        tiles = self._settings.within_tiles
+        tile_shapes = np.maximum(shapes // tiles, 1)
+        boxes = self._boxes(random, tile_shapes)
+        corners = random.randint(tiles, size=shapes.shape, dtype=np.int64) * shapes // tiles
+        boxes[:, :2] += corners
+        inside = random.random_sample(len(shapes)) < self._settings.within_tiles_share
+        return np.where(inside[:, None], boxes, self._boxes(random, shapes))
 
     def _mixed(self, plan: Plan, partners: np.ndarray, random: np.random.RandomState) -> Plan:
         settings, side = self._settings, self._side

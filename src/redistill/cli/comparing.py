@@ -4,7 +4,7 @@ import argparse
 import json
 
 from redistill.cli.flags import AddCommand, path, run_flags
-from redistill.cli.settings import load_plugins, recipe_of
+from redistill.cli.settings import recipe_of
 from redistill.upstream import flags as upstream
 
 
@@ -20,7 +20,6 @@ def add_commands(command: AddCommand) -> None:
 
 def _evaluate(options: argparse.Namespace) -> None:
     recipe = recipe_of(options)
-    load_plugins(options.plugin)
     from redistill.runtime.console import is_speaker
     from redistill.store.files import write_whole
     from redistill.tools import evaluation, pictures

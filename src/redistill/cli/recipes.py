@@ -3,26 +3,44 @@
 import argparse
 import io
 import sys
+from itertools import takewhile
+from pathlib import Path
 
 from redistill.cli.flags import AddCommand
+from redistill.recipe.loading import load_recipe, shipped_recipes
+from redistill.recipe.reference import explain, reference_page
+from redistill.recipe.saving import to_yaml
 
 
 def add_commands(command: AddCommand) -> None:
     sub = command("recipes", "list the shipped recipes, or print one", _recipes)
     sub.add_argument("name", nargs="?", metavar="NAME")
     sub.add_argument("--resolved", action="store_true", help="print every key, with bases and defaults filled in")
+    sub.add_argument("--explain", metavar="KEY", help="say what a key, or each key of a section, means")
+    sub.add_argument("--reference", action="store_true", help="print the manual's page of all keys")
 
 
 def _recipes(options: argparse.Namespace) -> None:
-    from redistill.recipe.loading import find_recipe, load_recipe, shipped_recipes
-    from redistill.recipe.saving import to_yaml
-
     if isinstance(sys.stdout, io.TextIOWrapper):  # People redirect this into a recipe, which is read as UTF-8.
         sys.stdout.reconfigure(encoding="utf-8")
-    if options.name is None:
-        for name, path in shipped_recipes().items():
-            print(f"{name:26}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
-    elif options.resolved or options.name not in shipped_recipes():
-        print(to_yaml(load_recipe(options.name)), end="")
+    shipped = shipped_recipes()
+    if options.explain:
+        print(explain(options.explain))
+    elif options.reference:
+        print(reference_page(), end="")
+    elif options.name is None:
+        for name, file in shipped.items():
+            title, *facts = _heading(file)
+            print(f"{name:26}{title}")
+            for fact in facts:
+                print(f"{'':28}{fact}")
+    elif options.resolved or options.name not in shipped:
+        print(to_yaml(load_recipe(options.name), "# Every key, with bases and defaults filled in.\n"), end="")
     else:
-        print(find_recipe(options.name).read_text("utf-8"), end="")
+        print(shipped[options.name].read_text("utf-8"), end="")
+
+
+def _heading(file: Path) -> list[str]:
+    """A recipe's opening comment: what it is, then its data, its paper and the figures to expect."""
+    lines = takewhile(lambda line: line.startswith("#"), file.read_text("utf-8").splitlines())
+    return [line.removeprefix("#").strip() for line in lines] or [""]

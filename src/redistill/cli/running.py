@@ -4,8 +4,13 @@ import argparse
 import shlex
 
 from redistill.cli.flags import AddCommand, run_flags
-from redistill.cli.settings import load_plugins, recipe_of
+from redistill.cli.settings import recipe_of
+from redistill.recipe.schema import STAGES
+from redistill.runtime.console import say, warn
+from redistill.store.report import Report
 from redistill.upstream import flags as upstream
+
+_MOST_CLASSES = 20
 
 
 def add_commands(command: AddCommand) -> None:
@@ -24,11 +29,7 @@ def add_commands(command: AddCommand) -> None:
 
 def _stages(options: argparse.Namespace) -> None:
     recipe = recipe_of(options)
-    load_plugins(options.plugin)
     from redistill.pipeline import execute
-    from redistill.recipe.schema import STAGES
-    from redistill.runtime.console import say
-    from redistill.store.report import Report
     from redistill.upstream.converting import with_converted_labels
 
     if options.command == "train":
@@ -41,12 +42,28 @@ def _stages(options: argparse.Namespace) -> None:
     if options.dry_run:
         return
     say("")
-    if "train" in names and (report := Report.read(recipe.folder("train"))).val_images:
-        say(
-            f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on "
-            f"{report.val_images:,} validation images"
-        )
+    if "train" in names:
+        _print_scores(Report.read(recipe.folder("train")))
     for name in names:
         if recipe.folder(name).is_dir():
             say(f"{STAGES[name] + ':':9}{recipe.folder(name)}")
     say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")
+
+
+def _print_scores(report: Report) -> None:
+    if not report.val_images:
+        return
+    say(
+        f"student accuracy: top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %, on "
+        f"{report.val_images:,} validation images"
+    )
+    if report.val_overlap:
+        warn(f"{report.val_overlap:,} of those were trained on, so the score is too high")
+    if report.per_class:
+        shown = list(report.per_class.items())
+        title = "by class"
+        if len(shown) > _MOST_CLASSES:
+            shown = sorted(shown, key=lambda pair: pair[1])[:5]
+            title = "weakest classes"
+        scores = ", ".join(f"{name} {score:.0f}" for name, score in shown)
+        say(f"balanced accuracy: {report.balanced_top1:.2f} %; {title}: {scores}")

@@ -6,10 +6,12 @@ import importlib.util
 import os
 import sys
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from redistill.errors import RedistillError
-from redistill.recipe.loading import SAVED_NAME, Layer, layer, load_recipe
+from redistill.recipe.loading import Layer, layer, load_recipe
+from redistill.recipe.saved import SAVED_NAME
 from redistill.recipe.schema import Recipe
 from redistill.recipe.text import read_assignment
 from redistill.upstream import flags as upstream
@@ -20,7 +22,11 @@ def overrides_of(options: argparse.Namespace) -> list[Layer]:
 
 
 def recipe_of(options: argparse.Namespace) -> Recipe:
-    overrides, flags, stage = overrides_of(options), upstream.given_flags(options), options.command
+    """The plug-ins are loaded first, as they may register the method that the recipe names."""
+    load_plugins(options.plugin)
+    overrides = overrides_of(options)
+    flags = upstream.given_flags(options)
+    stage = options.command
     if not flags:
         return load_recipe(options.config, options.run_dir, overrides)
     if os.environ.get("RANK", "0") == "0":
@@ -32,7 +38,8 @@ def recipe_of(options: argparse.Namespace) -> Recipe:
     layers = [layer([(key, value)], flag) for flag, key, value in upstream.as_settings(stage, flags, under, alone)]
     recipe = load_recipe(config, options.run_dir, layers + overrides)
     if alone and recipe.run_dir == Path(under["run_dir"]) and not options.run_dir:
-        # Each such job logs on its own, so that several can run at once.
+        # Each such job logs on its own, and may share its folder, so that several can run at once.
+        recipe = recipe.with_stated(replace(recipe.stated, anywhere=recipe.stated.anywhere | {"recover.ipc_start"}))
         job = f"{recipe.folder(stage).resolve()} {recipe.recover.ipc_start} {recipe.recover.ipc}"
         return recipe.model_copy(update={"run_dir": recipe.run_dir / f"{stage}-{zlib.crc32(os.fsencode(job)):08x}"})
     return recipe

@@ -39,4 +39,6 @@ def jitter(settings: Recover, image_size: int) -> tuple[int, int]:
 
 
 def tiles(settings: Recover, image_size: int) -> int:
-    return (2 if image_size > _SMALL_SIDE else 1) if settings.tiles == "auto" else settings.tiles
+    if settings.tiles != "auto":
+        return settings.tiles
+    return 2 if image_size > _SMALL_SIDE else 1

@@ -1,6 +1,7 @@
 """The optimisation of one group of images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +9,37 @@ import torch
 import torch.nn.functional as F
 
 from redistill.batches.planner import resized_crops
+from redistill.errors import RedistillError
 from redistill.methods import schedules
-from redistill.methods.groups import Group
-from redistill.methods.starts import resized
-from redistill.models.card import Preprocessing
-from redistill.recipe.schema import Recover
-from redistill.runtime.context import Runtime, to_device
+from redistill.methods.group import Group
+from redistill.methods.real_images import resized
+from redistill.methods.registry import LOSSES, STARTS
+from redistill.runtime.context import to_device
 from redistill.runtime.randomness import random_state
 from redistill.store.checkpoints import load_checkpoint, save_checkpoint
 
-Objective = Callable[[torch.Tensor], torch.Tensor]
-"""From views to losses, of which the first is minimised."""
+Objective = Callable[[torch.Tensor], torch.Tensor | Mapping[str, torch.Tensor]]
+"""From a group's views to a scalar, or to named scalars whose sum is minimised."""
+
+
+def starting_images(group: Group) -> torch.Tensor:
+    """float32 of `group.shape`, normalised."""
+    settings = group.settings
+    group.reseed("start")
+    images = STARTS[settings.start].with_options(settings.options, "recover")(group)
+    if not torch.is_tensor(images) or images.shape != group.shape:
+        got = list(images.shape) if torch.is_tensor(images) else type(images).__name__
+        raise RedistillError(f"recover.start {settings.start} must give images of {list(group.shape)}, not {got}")
+    return images.detach().to(group.device, torch.float32)
+
+
+def objective_of(group: Group) -> Objective:
+    settings = group.settings
+    group.reseed("loss")
+    objective: Objective = LOSSES[settings.loss].with_options(settings.options, "recover")(group)
+    if not callable(objective):
+        raise RedistillError(f"recover.loss {settings.loss} must return a function of the views")
+    return objective
 
 
 def own_crops(images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray) -> torch.Tensor:
@@ -32,62 +53,85 @@ def own_crops(images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray) -> tor
 
 
 class Synthesis:
-    def __init__(
-        self,
-        group: Group,
-        start: torch.Tensor,
-        objectives: Sequence[Objective],
-        settings: Recover,
-        preprocessing: Preprocessing,
-        seed: int,
-        runtime: Runtime,
-    ) -> None:
-        """`start`: normalised [rows, channels, side, side]. `objectives`: one for each teacher; they take turns."""
-        self._start, self._objectives, self._settings = start, objectives, settings
-        self._key = (seed, "recover", group.classes[0], group.slots.start)
-        self._sides = schedules.round_sides(settings, preprocessing.image_size)
-        mean, std = preprocessing.tensors(runtime.device)
-        self._black, self._white = -mean / std, (1 - mean) / std
-        self._scaler = runtime.scaler()
-        self._begin_round(resized(start, self._sides[0]))
+    """One group's images, with their optimiser. With several teachers, the steps take them in turn."""
+
+    def __init__(self, group: Group) -> None:
+        bench = group.bench
+        self._group = group
+        self._settings = group.settings
+        self._start = starting_images(group)
+        self._objectives = [objective_of(group.with_teacher(number)) for number in range(len(bench.teachers))]
+        self._sides = schedules.round_sides(group.settings, group.shape[-1])
+        mean, std = bench.preprocessing.tensors(group.device)
+        self._black = -mean / std
+        self._white = (1 - mean) / std
+        self._scaler = bench.runtime.scaler()
+        self._begin_round(resized(self._start, self._sides[0]))
 
     def _begin_round(self, images: torch.Tensor) -> None:
         self.images = images.detach().clone(memory_format=torch.channels_last).requires_grad_()
         self._optimizer = torch.optim.Adam([self.images], self._settings.lr, (0.5, 0.9), fused=not images.is_meta)
 
     def view(self, step: int) -> torch.Tensor:
-        """A crop and flip for each image, or one crop, flip and roll for all. It stays outside the compiled graph."""
-        settings, random, side = self._settings, random_state(*self._key, step), self.images.shape[-1]
-        view, scale = self.images, schedules.crop_scale(settings, step)
-        if settings.views == "own":
-            assert scale is not None
-            boxes = resized_crops(random, np.full((len(view), 2), side), scale)
-            flips = (random.random_sample(len(view)) < 0.5) & settings.flip
-            return own_crops(view, boxes, flips).contiguous(memory_format=torch.channels_last)
+        """What the teacher is shown at this step. It stays outside the compiled graph."""
+        random = random_state(self._group.bench.seed, "recover", *self._group.position, step)
+        scale = schedules.crop_scale(self._settings, step)
+        views = self._own_views(random, scale) if self._settings.views == "own" else self._shared_view(random, scale)
+        if not self._group.bench.takes(views.shape[-1]):
+            views = resized(views, self._group.shape[-1])
+        return views.contiguous(memory_format=torch.channels_last)
+
+    def _own_views(self, random: np.random.RandomState, scale: tuple[float, float] | None) -> torch.Tensor:
+        """A crop and flip for each image."""
+        assert scale is not None
+        rows, side = len(self.images), self.images.shape[-1]
+        boxes = resized_crops(random, np.full((rows, 2), side), scale)
+        flips = (random.random_sample(rows) < 0.5) & self._settings.flip
+        return own_crops(self.images, boxes, flips)
+
+    def _shared_view(self, random: np.random.RandomState, scale: tuple[float, float] | None) -> torch.Tensor:
+        """One crop, flip and roll for all the images."""
+        view, side = self.images, self.images.shape[-1]
         if scale is not None:
             top, left, height, width = resized_crops(random, np.array([[side, side]]), scale)[0].tolist()
             view = resized(view[:, :, top : top + height, left : left + width], side)
-        if random.random_sample() < 0.5 and settings.flip:
+        if random.random_sample() < 0.5 and self._settings.flip:
             view = view.flip(3)
-        least, most = schedules.jitter(settings, self._start.shape[-1])
-        rolled = view.permute(0, 2, 3, 1).roll(random.randint(least, most + 1, 2, np.int64).tolist(), (1, 2))
-        return rolled.permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
+        least, most = schedules.jitter(self._settings, self._group.shape[-1])
+        shifts = random.randint(least, most + 1, 2, np.int64).tolist()
+        return view.permute(0, 2, 3, 1).roll(shifts, (1, 2)).permute(0, 3, 1, 2)
 
-    def step(self, step: int) -> torch.Tensor:
-        """Returns the losses, on the device."""
+    def step(self, step: int) -> dict[str, torch.Tensor]:
+        """Returns `loss` and its named terms, on the device."""
         settings, rounds = self._settings, len(self._sides)
         this_round = schedules.round_of(settings, rounds, step)
         if step and this_round != schedules.round_of(settings, rounds, step - 1):
             side = self._sides[this_round]  # FADRM's residual connection to the start.
             self._begin_round(resized(self.images.detach(), side).lerp(resized(self._start, side), settings.residual))
-        losses = self._objectives[step % len(self._objectives)](self.view(step))
+        self._group.reseed(step)
+        objective = self._objectives[step % len(self._objectives)]
+        losses = self._named(objective(self.view(step)))
         self._optimizer.param_groups[0]["lr"] = schedules.learning_rate(settings, step)
-        self._scaler.scale(losses[0]).backward()
+        self._scaler.scale(losses["loss"]).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
         self.images.detach().clamp_(self._black, self._white)
-        return losses.detach()
+        return {name: value.detach().float() for name, value in losses.items()}
+
+    def _named(self, result: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if not terms or not all(torch.is_tensor(term) and term.ndim == 0 for term in terms.values()):
+            raise RedistillError(
+                f"recover.loss {self._settings.loss} must give a scalar tensor, or a dict of them. Take a mean."
+            )
+        total = reduce(torch.add, terms.values())
+        if not total.requires_grad:
+            raise RedistillError(f"recover.loss {self._settings.loss} has no gradient with respect to the views")
+        return {"loss": total} | {name: term for name, term in terms.items() if name != "loss"}
+
+    def is_finite(self) -> bool:
+        return bool(self.images.isfinite().all())
 
     def result(self) -> torch.Tensor:
         return resized(self.images.detach(), self._start.shape[-1])
@@ -96,7 +140,6 @@ class Synthesis:
         save_checkpoint(path, step, {"recover": {"images": self.images}}, self._optimizer, self._scaler)
 
     def resume(self, path: Path) -> int:
-        """The number of steps already done."""
         if (checkpoint := load_checkpoint(path)) is None:
             return 0
         self._begin_round(checkpoint.group("recover")["images"].to(self._start.device))

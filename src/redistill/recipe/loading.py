@@ -1,6 +1,5 @@
 """Defaults, then each `base`, then the recipe, then overrides, into one checked `Recipe`."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,14 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from redistill.errors import RedistillError
-from redistill.recipe.schema import DEFAULTS, METHODS, Recipe
+from redistill.errors import RedistillError, nearest
+from redistill.recipe.presets import METHODS
+from redistill.recipe.saved import SAVED_NAME, has_our_header, is_run_folder
+from redistill.recipe.schema import DEFAULTS, Recipe, Stated
 from redistill.recipe.text import Entry, read_file
 
-SAVED_NAME = "recipe.yaml"
 Layer = dict[str, Entry]
 
 _SECTIONS = {key.split(".")[0] for key in DEFAULTS if "." in key}
+_OPTIONS = ("recover.options", "train.options")
+_OWN_SEEDS = ("data.split_seed", "squeeze.seed", "recover.seed", "relabel.seed")
 _BLANK = (None, "", "~", "null", "None", "none")
 
 
@@ -50,31 +52,51 @@ def load_recipe(
         saved = Path(os.path.expanduser(run_dir), SAVED_NAME) if run_dir else None
         config = saved if saved and saved.is_file() else "quickstart"
     path = find_recipe(config)
-    default_dir = path.parent if path.name == SAVED_NAME else Path("runs", path.stem)
-    layers = [{"run_dir": Entry(default_dir, str(path))}, *_with_bases(path, ())]
-    layers += [layer(overrides.items(), "overrides")] if isinstance(overrides, Mapping) else list(overrides or [])
+    in_its_run = path.name == SAVED_NAME and is_run_folder(path.parent)
+    default_dir = path.parent if in_its_run else Path("runs", path.stem)
+    files = _with_bases(path, ())
+    command = [layer(overrides.items(), "overrides")] if isinstance(overrides, Mapping) else list(overrides or [])
     if run_dir is not None:
-        layers.append(layer([("run_dir", run_dir)], "--run-dir"))
-    return resolve(layers)
+        command.append(layer([("run_dir", run_dir)], "--run-dir"))
+    recipe = resolve([{"run_dir": Entry(default_dir, str(path))}, *files.values(), *command])
+
+    shipped, values = shipped_recipes().values(), recipe.flat()
+    own_files = [given for file, given in files.items() if file not in shipped and not has_our_header(file)]
+    in_files = {key for key in _keys_of(own_files) if values[key] != DEFAULTS[key]}
+    return recipe.with_stated(Stated(_keys_of(command) | in_files, _keys_of(command)))
 
 
 def layer(pairs: Iterable[tuple[str, Any]], origin: str) -> Layer:
     """Dotted keys, or whole sections as mappings, that come from one place."""
     found = {}
     for key, value in pairs:
-        members = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, Mapping) else {key: value}
-        found.update({name: Entry(member, origin) for name, member in members.items()})
+        if isinstance(value, Mapping) and _options_key(key) is None:
+            found |= {f"{key}.{name}": Entry(member, origin) for name, member in value.items()}
+        else:
+            found[key] = Entry(value, origin)
     return found
 
 
 def changed(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    return resolve([layer(recipe.flat().items(), "the recipe"), layer(overrides.items(), "overrides")])
+    """A copy with other values, which do not count as stated by the user."""
+    changes = layer(overrides.items(), "overrides")
+    copy, keys = resolve([layer(recipe.flat().items(), "the recipe"), changes]), _keys_of([changes])
+    return copy.with_stated(Stated(recipe.stated.anywhere - keys, recipe.stated.in_command - keys))
 
 
 def resolve(layers: Iterable[Layer]) -> Recipe:
     entries: Layer = {}
     for given in layers:
-        entries |= _implied(given) | {key: entry for key, entry in given.items() if _is_setting(key, entry)}
+        entries |= _implied(given)
+        for key, entry in given.items():
+            if (options := _options_key(key)) and key != options:
+                earlier = entries.get(options, Entry({}, "")).value
+                earlier = earlier if isinstance(earlier, Mapping) else {}
+                entries[options] = Entry({**earlier, key.removeprefix(f"{options}."): entry.value}, entry.origin)
+            elif options and entry.value in _BLANK:
+                entries[key] = Entry({}, entry.origin)
+            elif _is_setting(key, entry):
+                entries[key] = entry
     tree: dict[str, Any] = {}
     for key, entry in entries.items():
         section, _, name = key.rpartition(".")
@@ -85,28 +107,48 @@ def resolve(layers: Iterable[Layer]) -> Recipe:
         raise RedistillError(_explain(error, entries)) from None
 
 
-def _with_bases(path: Path, children: tuple[Path, ...]) -> list[Layer]:
+def _options_key(key: str) -> str | None:
+    """`recover.options`, for that key and for `recover.options.weight`."""
+    return next((options for options in _OPTIONS if f"{key}.".startswith(f"{options}.")), None)
+
+
+def _keys_of(layers: Iterable[Layer]) -> frozenset[str]:
+    keys = {_options_key(key) or key for given in layers for key in given}
+    return frozenset(keys & DEFAULTS.keys())
+
+
+def _with_bases(path: Path, children: tuple[Path, ...]) -> dict[Path, Layer]:
+    """Each file with its keys, the furthest base first."""
     if path.resolve() in [child.resolve() for child in children]:
         raise RedistillError(f"base: goes round in a cycle: {' -> '.join(map(str, (*children, path)))}")
     entries = read_file(path)
     base = entries.pop("base", None)
     if base is None or base.value in _BLANK:
-        return [entries]
+        return {path: entries}
     if not isinstance(base.value, str):
         raise RedistillError(f"{base.origin}: base must name one recipe")
     try:
         parent = find_recipe(base.value, beside=path.parent)
     except RedistillError as error:
         raise RedistillError(f"{base.origin}: base: {error}") from None
-    return [*_with_bases(parent, (*children, path)), entries]
+    return _with_bases(parent, (*children, path)) | {path: entries}
 
 
 def _implied(given: Layer) -> Layer:
     """What a layer's choices undo in the layers under it."""
     implied: Layer = {}
     if method := given.get("recover.method"):
-        parts = METHODS.get(str(method.value).strip().lower(), {})
+        name = str(method.value).strip().lower()
+        # A saved recipe states a plug-in method's parts too, so it opens without the plug-in.
+        if name not in METHODS and not {"recover.start", "recover.loss", "recover.views"} <= given.keys():
+            raise RedistillError(
+                f"{method.origin}: recover.method is {method.value!r:.80}, but there is no such method. The nearest is "
+                f"{nearest(name, METHODS)}. For your own, pass the module that registers it as --plugin."
+            )
+        parts = METHODS.get(name, {})
         implied |= {f"recover.{key}": Entry(value, method.origin) for key, value in parts.items()}
+    if seed := given.get("seed"):
+        implied |= {key: Entry(None, seed.origin) for key in _OWN_SEEDS}
     if train := given.get("data.train"):
         implied["data.name"] = Entry(None, train.origin)
     if (name := given.get("data.name")) and name.value not in _BLANK:
@@ -122,9 +164,12 @@ def _is_setting(key: str, entry: Entry) -> bool:
             return False
         example = next(known for known in DEFAULTS if known.startswith(f"{key}."))
         raise RedistillError(f"{entry.origin}: {key} is a section and holds keys, such as {example}")
-    misplaced = [known for known in DEFAULTS if known.split(".")[-1] == str(key).split(".")[-1]]
-    nearest = difflib.get_close_matches(str(key).lower(), misplaced or [*DEFAULTS, *_SECTIONS, "base"], 1, 0)
-    raise RedistillError(f"{entry.origin}: unknown key {key!r}. The nearest valid key is {nearest[0]}.")
+    raise RedistillError(f"{entry.origin}: unknown key {key!r}. The nearest valid key is {nearest_key(str(key))}.")
+
+
+def nearest_key(key: str) -> str:
+    misplaced = [known for known in DEFAULTS if known.split(".")[-1] == key.split(".")[-1]]
+    return nearest(key.lower(), misplaced or [*DEFAULTS, *_SECTIONS, "base"])
 
 
 def _explain(error: ValidationError, entries: Layer) -> str:

@@ -1,13 +1,14 @@
-"""Every key of a recipe, with its type and default. `docs/recipes.md` explains each.
+"""Every key of a recipe, with its type, default and description. `docs/keys.md` is made from this file.
 
 A stage's identity covers the keys that differ from these defaults. So a new key may be added, but no default may
 change.
 """
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from redistill.recipe.types import (
     Area,
@@ -19,6 +20,8 @@ from redistill.recipe.types import (
     Location,
     Megabytes,
     Mix,
+    Options,
+    PartName,
     Positive,
     Precision,
     Quality,
@@ -37,22 +40,44 @@ STAGES = {"squeeze": "teacher", "recover": "images", "relabel": "labels", "train
 
 
 class Data(Section):
+    """The real images."""
+
     name: Text | None = None
+    """A built-in data set, such as `fashion-mnist-subset`, `cifar10` or `cifar100`, or one that you registered."""
     root: Path = Path("data")
+    """Where a named data set is kept."""
     download: bool = False
+    """Whether a named data set that is missing may be downloaded."""
     train: Location | None = None
+    """The training images: a folder of class folders, an archive, shards or a table. It clears a base's `name`."""
     val: Location | None = None
+    """The validation images, in any of those forms. Without any, some training images are held out."""
     image_column: Text | None = None
+    """The column of a table that holds the images or their paths, where several might."""
     label_column: Text | None = None
+    """The column of a table that holds the labels, where several might."""
     max_unpack_gb: Positive = 500.0
+    """An archive that unpacks to more than this is refused."""
     holdout: Fraction = 0.1
+    """The share of each class that is held out of training when there are no validation images."""
+    always_hold_out: bool = False
+    """Hold those images out even beside `val`. A run sets it when it gains validation images after it has begun."""
+    split_seed: Seed | None = None
+    """The seed that chooses the held-out images; by default the recipe's."""
     image_size: Side | Auto = "auto"
+    """The side that the teacher sees. auto is its weights' own, or else the median short side, at most 64."""
     channels: Literal[1, 3, "auto"] = "auto"
+    """auto is 1 if the images are all grey and the model follows the data, and else 3."""
     mean: tuple[float, ...] | Auto = "auto"
+    """Subtracted from each channel. auto is the weights' own, or else measured on 1,000 training images."""
     std: tuple[Positive, ...] | Auto = "auto"
+    """Divides each channel. auto is found as for `mean`."""
     val_crop: Area | Auto = "auto"
+    """The share of the short side that validation keeps, at the centre. auto is 0.875 from 128 px up, and else 1."""
     skip_unreadable: bool = False
+    """Skip and count damaged files, rather than refuse them."""
     cache_mb: Megabytes | Auto = "auto"
+    """Decoded images that each rank keeps; auto is a quarter of its share of memory. The rest is read from disk."""
 
 
 class Network(Section):
@@ -61,24 +86,45 @@ class Network(Section):
 
 
 class Teacher(Section):
+    """The network whose knowledge is distilled."""
+
     model: Text = "convnet"
+    """`convnet`, `conv3`, `resnet18_small`, a torchvision name, `timm/NAME`, `hf/OWNER/NAME`, or a registered model."""
     weights: Text | None = None
+    """A file, `pretrained` (for torchvision, its first weights), or a torchvision name such as `IMAGENET1K_V2`.
+    With null, squeeze trains the teacher."""
     ensemble: tuple[Network, ...] = ()
+    """Further teachers, as `{model: …, weights: …}`, with the same classes and normalisation. Recover takes them in
+    turn, and relabel averages their logits."""
 
 
 class Augmentation(Section):
     """How views are drawn from images."""
 
     batch_size: Annotated[int, Field(gt=0, le=2**20)] = 64
+    """Views in a batch, over all ranks. Relabel's batches are the student's."""
     crop: Literal["resized", "pad", "none"] = "resized"
+    """A random resized crop; a shift by up to `padding`, with black outside; or the centre square."""
     crop_scale: AreaRange = (0.08, 1.0)
+    """The range of a resized crop's area, as a share of the image's."""
     padding: Annotated[int, Field(ge=0, le=1024)] = 4
+    """The largest shift of `crop: pad`, in pixels."""
     flip: bool = True
+    """Mirror half of the views."""
     mix: Mix = "cutmix"
+    """How each view is mixed with another of its batch, its partner."""
     mix_alpha: Positive | Auto = "auto"
+    """The mix's λ is drawn from Beta(α, α). auto is 1 for CutMix and 0.8 for Mixup."""
     repetitions: Count = 1
+    """Views of each image in its batch, for one decode. An epoch has that many times the views."""
     input_repetition: Share = 0.0
+    """The share of views that are their own partner."""
     shuffle_tiles: Tiles = 1
+    """Cut the image into f × f tiles, and shuffle their rows and columns before the crop, as RDED does."""
+    within_tiles: Tiles = 1
+    """Take the image as a mosaic of f × f tiles, and crop inside one of them."""
+    within_tiles_share: Share = 1.0
+    """The share of views that are cropped inside a tile. The others are cropped from the whole mosaic."""
 
     @model_validator(mode="after")
     def _repetitions_fit(self) -> Self:
@@ -91,24 +137,48 @@ class Optimisation(Section):
     """How a network is trained."""
 
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of hidden weights, and leaves the rest to AdamW at the same rate."""
     lr: Positive = 0.001
+    """The highest learning rate."""
     momentum: Fraction = 0.9
+    """The momentum of `sgd` and `muon`."""
     weight_decay: Weight = 0.01
+    """Biases and norms get none."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls to zero."""
     schedule_unit: Literal["epoch", "step"] = "epoch"
+    """How often the learning rate changes."""
     slowdown: Annotated[float, Field(ge=1)] = 1.0
+    """The schedule spans this many times the epochs, and is cut short."""
     warmup_epochs: Weight = 0.0
+    """The learning rate rises from zero over this many epochs."""
     accumulation: Count = 1
+    """Passes that share a batch, to save memory. There is still one step a batch."""
     ema: Fraction = 0.0
+    """If above 0, the result is a moving average of the weights, with this decay."""
     sync_batchnorm: bool = False
+    """Share BatchNorm's statistics across GPUs."""
     val_every: Count | Auto = "auto"
+    """Epochs between validations; auto is about five a run. The last epoch is the one that is reported."""
 
 
 class Squeeze(Augmentation, Optimisation):
+    """Training the teacher on the real images."""
+
     dir: Path | None = None
+    """Where the teacher is kept; by default `teacher` in the run folder."""
+    seed: Seed | None = None
+    """The teacher's own seed; by default the recipe's."""
     epochs: Count | Auto = "auto"
+    """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30)."""
     init: Text | None = None
+    """`pretrained` or a file: fine-tune those weights under a new head."""
+    freeze: bool = False
+    """Train only a new head on the backbone that `init` names."""
+    balance: bool = False
+    """Show every class equally often, however many images it has."""
     label_smoothing: Fraction = 0.0
+    """The share of each target that is spread over all classes."""
     crop_scale: AreaRange = (0.5, 1.0)
     mix: Mix = "none"
     lr: Positive = 0.003
@@ -118,41 +188,81 @@ class Squeeze(Augmentation, Optimisation):
 
 
 class Recover(Section):
+    """Making the distilled images."""
+
     dir: Path | None = None
-    method: Literal["sre2l", "cda", "rded", "lpld", "fadrm", "best", "random"] = "sre2l"
+    """Where the images are kept; by default `images` in the run folder. A folder of your own images is only read."""
+    seed: Seed | None = None
+    """The images' own seed; by default the recipe's."""
+    method: PartName = "sre2l"
+    """A preset of `start`, `optimise`, `loss`, `options`, `views`, `lr_scale`, `statistics`, `curriculum` and
+    `rounds`. State one of those beside it to vary the method."""
     ipc: Annotated[int, Field(gt=0, le=100_000)] = 10
+    """Images per class."""
     ipc_start: Index | None = None
+    """Make only each class's images from this number up to `ipc`, so that several jobs can share a folder."""
     classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    """Some of the teacher's class indices; by default those of `data.train`, or all."""
     iterations: Count = 1000
+    """Adam's steps for each group of images."""
     batch_size: Count = 100
+    """Images that are optimised together, as one group. It changes the result."""
     lr: Positive = 0.25
-    r_bn: Weight = 0.01
+    """Adam's rate on the normalised pixels, times `lr_scale` and a cosine."""
+    r_bn: Weight | Auto = 0.01
+    """The weight of the BatchNorm statistics in the inversion loss. A number suits one teacher only. auto measures
+    each distance in the teacher's own standard deviations, and so needs no tuning."""
     first_bn_multiplier: Weight = 10.0
+    """The further weight of the first BatchNorm layer."""
     tv_l2: Weight = 0.0
+    """The weight of the total variation prior in the inversion loss."""
     l2_scale: Weight = 0.0
+    """The weight of the L2 prior in the inversion loss."""
     crop_scale: AreaRange | None = (0.08, 1.0)
+    """The range of area of each step's shared crop; null for no crop."""
     flip: bool = True
+    """Mirror the views half of the time."""
     jitter: ShiftRange | Auto = "auto"
+    """The range of each step's shared roll, in pixels. auto is 0 to a seventh of the side."""
     format: Literal["png", "jpeg", "webp", "avif"] = "png"
+    """How the images are saved. Later stages read the saved pixels."""
     jpeg_quality: Quality = 95
+    """The quality of `jpeg` images."""
     quality: Quality = 80
+    """The quality of `webp` and `avif` images."""
     folders: Literal["names", "upstream"] = "names"
-    # The parts that a method presets.
-    start: Literal["noise", "real", "patches", "spanning"] = "noise"
+    """Name each class's folder after it, or as upstream does: `new007`."""
+    start: PartName = "noise"
+    """Where the images start: `noise`, `real`, `patches`, `spanning`, `herding`, `k-center`, or a registered start."""
     optimise: bool = True
-    loss: Literal["inversion", "regression"] = "inversion"
+    """Whether the start is optimised at all."""
+    loss: PartName = "inversion"
+    """What is minimised: `inversion`, `regression`, or a registered loss."""
+    options: Options = Field(default={})
+    """The keywords of a registered start or loss, as in `recover.options.weight=2`."""
     views: Literal["shared", "own"] = "shared"
+    """One crop, flip and roll for the whole group at each step, or a crop and flip for each image."""
     lr_scale: Positive = 1.0
+    """A factor on `lr`, so that one recipe suits every method."""
     statistics: Literal["global", "class"] = "global"
+    """What the inversion loss matches: the teacher's running statistics, or those of each class's real images."""
     curriculum: Literal["none", "cosine", "linear", "step"] = "none"
+    """How the smallest crop shrinks from the largest to its own size, as in CDA."""
     rounds: Annotated[tuple[Area, ...], Field(min_length=1)] | Auto = (1.0,)
-    # Settings of those parts.
+    """The side of each round of steps, as a share of the image's. auto is FADRM's 200, 224, 200 and 224 of 224, or
+    four full-size rounds up to 64 px."""
     own_crop_scale: AreaRange = (0.5, 1.0)
+    """With `views: own`, this replaces `crop_scale` and `jitter`."""
     milestone: Positive = 1.0
+    """The share of the steps over which a curriculum runs."""
     residual: Share = 0.5
+    """The weight with which the start is blended back in between rounds."""
     tiles: Tiles | Auto = "auto"
+    """Real patches along each side of a mosaic. auto is 2 above 64 px, and else 1."""
     candidates: Count = 300
+    """The real images of each class that a start chooses from, or that a loss compares with."""
     candidate_crops: Count = 5
+    """The crops of each candidate that the start `patches` scores."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -162,78 +272,113 @@ class Recover(Section):
             raise ValueError("classes names a class twice")
         return self
 
-    @property
-    def regresses(self) -> bool:
-        return self.optimise and self.loss == "regression"
-
-    @property
-    def inverts(self) -> bool:
-        return self.optimise and self.loss == "inversion"
-
-
-_PARTS = ("start", "optimise", "loss", "views", "lr_scale", "statistics", "curriculum", "rounds")
-_SRE2L = {part: Recover.model_fields[part].default for part in _PARTS}
-
-METHODS: dict[str, dict[str, Any]] = {
-    "sre2l": _SRE2L,
-    "cda": _SRE2L | {"curriculum": "cosine"},
-    "rded": _SRE2L | {"start": "patches", "optimise": False},
-    "lpld": _SRE2L | {"statistics": "class"},
-    "fadrm": _SRE2L | {"start": "patches", "rounds": "auto"},
-    "best": _SRE2L | {"start": "spanning", "loss": "regression", "views": "own", "lr_scale": 0.08},
-    "random": _SRE2L | {"start": "real", "optimise": False},
-}
-"""What `recover.method` sets. Each method states every part, so that choosing one undoes any other."""
-
 
 class Encoding(Section):
     """How logits are stored."""
 
     codec: Literal["auto", "fp32", "fp16", "int8", "topk", "pca", "predicted"] = "auto"
+    """How logits become bytes. auto is `fp16` if that meets the budget, and else `pca`."""
     bytes_per_view: Positive | None = None
+    """A budget for all that grows with the views, plans included."""
     max_mb: Positive | None = None
+    """A budget for the whole folder."""
     temperature: Positive = 20.0
+    """The temperature that lossy codecs are tuned and scored at. Set it to the student's."""
     topk: Count | Auto = "auto"
+    """The logits that `topk` keeps. auto is what the budget allows, or 10."""
     topk_rest: Literal["spread", "drop"] = "spread"
+    """Whether `topk` shares the other classes' probability evenly, or drops it."""
     exact_logits: Index | Auto = "auto"
+    """The largest logits that `pca` keeps exact. auto tries 0 to 5."""
 
 
 ENCODING_KEYS = [f"relabel.{key}" for key in Encoding.model_fields]
 
 
 class Relabel(Augmentation, Encoding):
+    """Drawing the student's batches, and storing the teacher's logits for them."""
+
     dir: Path | None = None
+    """Where the labels are kept; by default `labels` in the run folder."""
+    seed: Seed | None = None
+    """The views' own seed; by default the recipe's."""
     epochs: Count = 300
+    """Passes over the images, each with new views."""
     all_logits: bool = False
+    """Keep every class's logit when the images cover only some of the teacher's."""
     teacher_mode: Literal["eval", "train"] = "eval"
+    """With `train`, the teacher's BatchNorm uses the statistics of the views that it is shown."""
     teacher_group: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    """The views that a train-mode teacher sees at once; by default the whole batch."""
     shard_views: Count = 32768
+    """The views in a file of labels, which is the unit of work for a rank, and of resuming."""
 
 
 class Train(Optimisation):
+    """Training the student on the distilled images."""
+
     dir: Path | None = None
+    """Where the student is kept; by default `student` in the run folder."""
     model: Text = "convnet"
+    """Any name that `teacher.model` takes."""
     seed: Seed | None = None
+    """The student's own seed, for its first weights and dropout; by default the recipe's."""
+    init: Text | None = None
+    """`pretrained` or a file: start from those weights under a new head, with their own mean and std."""
+    freeze: bool = False
+    """Train only a new head on the backbone that `init` names."""
     epochs: Count | None = None
+    """By default, all of relabel's."""
+    image_size: Side | None = None
+    """The side at which the student sees the labelled crops; by default the labels' own."""
+    first_image_size: Side | None = None
+    """If set, the side starts here, and grows to `image_size` in four equal parts of the training."""
     labels: Literal["stored", "online", "hard"] = "stored"
-    loss: Literal["kl", "mse"] = "kl"
+    """Relabel's store; the teacher, run on the same views during training; or the images' own classes."""
+    loss: PartName = "kl"
+    """`kl`, KL(teacher ‖ student) at `temperature`; `kl_t2`, that times T²; `mse` on logits; or a registered loss."""
+    options: Options = Field(default={})
+    """The keywords of a registered loss, as in `train.options.weight=2`."""
     temperature: Positive = 20.0
+    """Divides both networks' logits in the KL losses."""
     hard_weight: Weight = 0.0
+    """The weight of an added cross-entropy with the images' own classes."""
     reuse_epochs: bool = False
+    """Allow more epochs than are stored, in a fresh order of batches each time round."""
 
 
 class RuntimeSettings(Section):
+    """How the work is done. None of it is part of a stage's identity, and a stage that resumes on the same hardware
+    keeps what auto chose."""
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto is CUDA when present, and else the CPU."""
     precision: Precision | Auto = "auto"
+    """auto is `bf16` where the hardware has it, `fp16` on older GPUs, and else `fp32`."""
     compile: bool | Auto = "auto"
+    """auto compiles a stage long enough to repay it. With no compiler, one line says so, and it runs eagerly."""
     workers: Index | Auto = "auto"
+    """Loader processes for each rank."""
     threads: Count | Auto = "auto"
+    """torch's threads for each rank."""
     checkpoint_seconds: Weight = 300.0
+    """The time between checkpoints."""
+
+
+@dataclass(frozen=True)
+class Stated:
+    """Which keys the user set, as opposed to those of a shipped or saved recipe. It is no part of a recipe's value."""
+
+    anywhere: frozenset[str] = field(default=frozenset(), compare=False)
+    in_command: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 class Recipe(Section):
     seed: Seed = 0
+    """Every random choice follows from it. Setting it clears a base's `data.split_seed`, and its seeds of squeeze,
+    recover and relabel."""
     run_dir: Path = Path("runs/run")
+    """The run folder; by default `runs/` and the recipe's name."""
     data: Data = Data()
     teacher: Teacher = Teacher()
     squeeze: Squeeze = Squeeze()
@@ -242,10 +387,29 @@ class Recipe(Section):
     train: Train = Train()
     runtime: RuntimeSettings = RuntimeSettings()
 
+    _stated: Stated = PrivateAttr(Stated())
+
+    @property
+    def stated(self) -> Stated:
+        return self._stated
+
+    def with_stated(self, stated: Stated) -> Self:
+        copy = self.model_copy()
+        copy._stated = stated
+        return copy
+
     def folder(self, stage: str) -> Path:
         """Where a stage writes."""
         chosen: Path | None = getattr(self, stage).dir
         return chosen or self.run_dir / STAGES[stage]
+
+    def seed_of(self, stage: str) -> int:
+        own: int | None = getattr(self, stage).seed
+        return self.seed if own is None else own
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.data.split_seed is None else self.data.split_seed
 
     def flat(self) -> dict[str, Any]:
         """Every value, in JSON's types, under its dotted key."""
@@ -262,9 +426,27 @@ class Recipe(Section):
             if (key in names or key.split(".")[0] in names)
             and key not in without
             and not key.endswith(".dir")
-            and not (key in _ADDED_LATER and value == DEFAULTS[key])
+            and not (key in ADDED_LATER and value == DEFAULTS[key])
         }
+
+    def stage_settings(self, stage: str, *others: str, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        """A stage's section and the `others`. `seed` is the one that the stage uses, whichever key gave it."""
+        settings = self.settings(stage, "seed", *others, without=(*without, f"{stage}.seed"))
+        return settings | {"seed": self.seed_of(stage)}
 
 
 DEFAULTS = Recipe().flat()
-_ADDED_LATER = {"recover.quality"}
+
+# A manifest lists these only where they are used, so that the same settings keep giving the same bytes.
+ADDED_LATER = {
+    *(f"{stage}.{key}" for stage in ("squeeze", "relabel") for key in ("within_tiles", "within_tiles_share")),
+    "squeeze.balance",
+    "squeeze.freeze",
+    "train.freeze",
+    "train.init",
+    "recover.options",
+    "recover.quality",
+    "train.first_image_size",
+    "train.image_size",
+    "train.options",
+}

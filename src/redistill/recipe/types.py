@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, PlainSerializer, model_validator
 
 from redistill.recipe.values import read_value
 
@@ -39,6 +39,7 @@ AreaRange = Annotated[tuple[Area, Area], AfterValidator(_ordered)]
 ShiftRange = Annotated[tuple[Shift, Shift], AfterValidator(_ordered)]
 Text = Annotated[str, Field(min_length=1)]
 PartName = Annotated[Text, AfterValidator(lambda name: name.strip().lower())]
+Options = dict[str, JsonValue]
 Location = Annotated[Path, PlainSerializer(location_text, when_used="json")]
 
 Mix = Literal["cutmix", "mixup", "none"]

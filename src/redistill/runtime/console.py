@@ -3,10 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
 _LINE_SECONDS = 15.0
+_told: ContextVar[set[str] | None] = ContextVar("told", default=None)
 
 
 def is_speaker() -> bool:
@@ -20,8 +24,38 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    if is_speaker():
-        tqdm.write(f"warning: {text}", file=sys.stderr)
+    """For something that may make the result wrong."""
+    _remark(f"warning: {text}")
+
+
+def notice(text: str) -> None:
+    """For something that is not as the user may expect."""
+    _remark(f"notice: {text}")
+
+
+def _remark(line: str) -> None:
+    if first_time(line) and is_speaker():
+        tqdm.write(line, file=sys.stderr)
+
+
+@contextmanager
+def no_repeats() -> Iterator[None]:
+    """Within one command, each warning and notice is given once."""
+    told = _told.get()
+    token = _told.set(set() if told is None else told)
+    try:
+        yield
+    finally:
+        _told.reset(token)
+
+
+def first_time(topic: str) -> bool:
+    told = _told.get()
+    if told is None:
+        return True
+    is_new = topic not in told
+    told.add(topic)
+    return is_new
 
 
 def size_text(count: float) -> str:
@@ -52,10 +86,9 @@ class Progress:
             elapsed = max(self._last_line - self._start, 1e-9)
             rate = (self._done - self._first) / elapsed
             left = tqdm.format_interval((self._total - self._done) / max(rate, 1e-9))
-            say(
-                f"{self._name}: {self._done}/{self._total}, {rate:.3g} {self._unit}/s, "
-                f"{tqdm.format_interval(elapsed)} gone, {left} left{self._note and ', '}{self._note}"
-            )
+            line = f"{self._name}: {self._done}/{self._total}, {rate:.3g} {self._unit}/s, "
+            line += f"{tqdm.format_interval(elapsed)} gone, {left} left"
+            say(f"{line}, {self._note}" if self._note else line)
 
     def note(self, text: str) -> None:
         self._note = text

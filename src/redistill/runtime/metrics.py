@@ -2,13 +2,18 @@
 
 import json
 import time
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from redistill.runtime.console import Progress
+
+_MOST_NAMED_CLASSES = 30
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -24,6 +29,10 @@ def metrics_file(run_dir: Path, name: str) -> Path:
     return run_dir / "metrics" / f"{name}.jsonl"
 
 
+def events_folder(run_dir: Path, name: str) -> Path:
+    return run_dir / "tensorboard" / name
+
+
 def stage_seconds(run_dir: Path, name: str) -> float:
     """The time that a stage's loop took, over all its restarts."""
     rows = read_rows(metrics_file(run_dir, name))
@@ -36,13 +45,17 @@ class Monitor:
     def __init__(self, run_dir: Path, name: str, recipe: str, writes: bool) -> None:
         self._name, self._recipe, self._writes = name, recipe, writes
         self._stage = name.split("-")[0]
-        self._file, self._events = metrics_file(run_dir, name), run_dir / "tensorboard" / name
+        self._file, self._events = metrics_file(run_dir, name), events_folder(run_dir, name)
         self._board: Any = None
         self._progress: Progress | None = None
         self._seconds = 0.0
         self._images = 0
         self._since = time.perf_counter()
         self.step = 0
+
+    @property
+    def stage(self) -> str:
+        return self._stage
 
     def start(self, total: int, done: int = 0) -> Self:
         self.step = done
@@ -93,6 +106,24 @@ class Monitor:
 
             images = images[: 100 if images.shape[-1] <= 64 else 20].detach().float().cpu().clamp(0, 1)
             self._board.add_image(f"{self._stage}/{name}", make_grid(images, nrow=10, pad_value=1.0), self.step)
+
+    def confusion(self, counts: np.ndarray, classes: Sequence[str]) -> None:
+        """`counts`: int64 [true class, predicted class]."""
+        if not self._writes or self._board is None:
+            return
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(6.5, 5.5), layout="constrained")
+        axes = figure.subplots(subplot_kw={"xlabel": "predicted", "ylabel": "true"})
+        shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class")
+        if len(classes) <= _MOST_NAMED_CLASSES:
+            names = [name[:16].encode(errors="replace").decode() for name in classes]
+            axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
+            axes.set_yticks(range(len(names)), names, parse_math=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # The default font has no CJK; boxes stand in.
+            self._board.add_figure(f"{self._stage}/confusion", figure, self.step, close=False)
 
     def flush(self) -> None:
         if self._board is not None:

@@ -1,1 +1,1 @@
-"""The four stages. Each says what it is (`spec`), checks its inputs (`prepare`) and does its work (`run`)."""
+"""The four stages. Each plans a job from the recipe and from what the stages before it make, and then runs it."""

@@ -1,7 +1,8 @@
 """Relabel: show the teacher every batch that the student will see, and store its plan and logits."""
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 import numpy as np
@@ -13,16 +14,52 @@ from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.labels.codecs.choosing import Choice, Fitted, unpack_codec
 from redistill.labels.plan import Plan
-from redistill.labels.store import CODEC, Layout, catalog_bytes, read_catalog
+from redistill.labels.store import CODEC, LabelStore, Layout, catalog_bytes
 from redistill.labels.writing import LabelWriter, choose_codec
 from redistill.models.frozen import Labeller
+from redistill.recipe.schema import Recipe
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
-from redistill.stages.stage import Needs, Stage
-from redistill.stages.teacher_check import check_teacher
+from redistill.stages.batching import labeller_for, layout_for, planned_views, planner_for
+from redistill.stages.products import LabelsInfo, Products, needs_no_teacher
+from redistill.stages.scoring import check_teacher
+from redistill.stages.stage import Job, Stage, Status, Work, output_for
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.store.output import Output
 
 _ALWAYS_READ_BYTES = 250_000_000
+_MOST_SHARDS = 200_000
+
+
+@dataclass(frozen=True)
+class RelabelJob(Job):
+    layout: Layout
+    codec: Choice
+
+    def batches(self, views: Views, numbers: Iterable[int], runtime: Runtime) -> Generator[Batch, None, None]:
+        """Batches are numbered straight through the epochs."""
+        return stream(views, (BatchKey(*divmod(number, self.layout.batches)) for number in numbers), runtime)
+
+
+def run(job: RelabelJob, runtime: Runtime, monitor: Monitor) -> None:
+    recipe, layout, ranks = job.recipe, job.layout, runtime.ranks
+    check_teacher(recipe, job.before, runtime)
+    images = job.before.require_images(recipe)
+    teacher = labeller_for(recipe, layout, job.before.require_teacher(recipe), runtime)
+    views = planned_views(recipe, layout, images, runtime.device)
+    writer = LabelWriter(job.output, layout, ranks.from_first(lambda: _fit_codec(job, views, teacher, runtime)))
+    mine = _my_share(layout, writer, runtime, monitor)
+    if monitor.step == 0:
+        monitor.picture("batch", layout.card.preprocessing.to_pixels(views[BatchKey(0, 0)].images))
+
+    numbers = (number for shard in mine for number in shard)
+    with ranks.apart(), writer, closing(job.batches(views, numbers, runtime)) as batches:
+        for shard in mine:
+            writer.write(shard, label(islice(batches, len(shard)), teacher, runtime, monitor))
+
+    shards = {name: entry for part in ranks.gather(writer.files) for name, entry in part.items()}
+    if ranks.first:
+        writer.finish(images.open().catalog(views.fetch.targets), shards)
 
 
 def label(
@@ -35,107 +72,134 @@ def label(
         plans.append(batch.plan)
         logits.append(teacher(batch.images, batch.plan.teacher_group))
         monitor.advance(len(batch))
-    together = torch.cat(logits)
-    if not together.abs().max() < torch.finfo(torch.float16).max:
+    together = _storable(torch.cat(logits))
+    monitor.numbers(confidence=100 * together.softmax(dim=1).amax(dim=1).mean().item())
+    parts = together.cpu().split([len(plan) for plan in plans])
+    return [(plan, part.numpy()) for plan, part in zip(plans, parts, strict=True)]
+
+
+def _storable(logits: torch.Tensor) -> torch.Tensor:
+    if not logits.abs().max() < torch.finfo(torch.float16).max:
         raise RedistillError(
             "relabel: the teacher's logits are NaN or huge. Check its weights, or set runtime.precision=fp32."
         )
-    monitor.numbers(confidence=100 * together.softmax(dim=1).amax(dim=1).mean().item())
-    return list(zip(plans, (part.numpy() for part in together.cpu().split([len(plan) for plan in plans])), strict=True))
+    return logits
 
 
-class Relabel(Stage):
-    name = "relabel"
-
-    def unneeded(self) -> str | None:
-        if self.recipe.train.labels != "stored":
-            return f"train.labels is {self.recipe.train.labels}"
-        manifest = read_manifest(self.folder / MANIFEST)
-        converted = manifest and manifest.spec.kind == "labels" and "teacher" not in manifest.spec.inputs
-        return f"the imported or compressed labels in {self.folder} are used as they are" if converted else None
-
-    def spec(self) -> Spec:
-        # Under a budget for the whole store, more epochs would change the earlier ones.
-        growing = () if self.recipe.relabel.max_mb else ("relabel.epochs",)
-        return Spec(
-            kind="labels",
-            settings=self.recipe.settings("relabel", "seed", "data.skip_unreadable", without=growing),
-            inputs={"teacher": self.inputs.teachers.identity, "images": self.inputs.images_identity},
-            extent=self.recipe.settings(*growing),
-        )
-
-    def differences(self) -> list[str]:
-        """A damaged shard is no difference: it is rebuilt."""
-        found, manifest = self.output.differences(), self.output.manifest()
-        if manifest and manifest.spec.kind == "labels" and not self.inputs.expected_images:
-            with suppress(RedistillError):
-                images, skipped = self.inputs.listed_images, manifest.details_as(Layout, self.folder).skipped
-                changes = images.changes(read_catalog(self.folder, manifest), skipped, deep=images.is_small)
-                found += [f"in {images.root}, {change}" for change in changes]
-        return found
-
-    def is_done(self, thorough: bool) -> bool:
-        manifest = self.output.manifest()
-        if manifest is None or not self.output.is_finished():
-            return False
-        return not manifest.problems(self.folder, deep=thorough or manifest.bytes <= _ALWAYS_READ_BYTES)
-
-    def prepare(self) -> Needs:
-        card = self.inputs.teachers.card
-        self.layout = layout = self.inputs.layout(card)
-        flops, views = sum(self.inputs.teachers.try_out()[1]), layout.views * layout.epochs
-        self._choice = self._choose_codec()
-        self.inputs.expected_labels = self.output.spec, layout
-        return Needs(
-            work=f"label {views:,} views ({layout.epochs} epochs of {layout.images:,} images) "
-            f"with {len(layout.columns):,} logits each",
-            files=layout.file_names(),
-            disk_bytes=self._choice.disk_bytes,
-            cache_bytes=self.inputs.image_cache_bytes(card),
-            flops=flops * views,
-            steps=layout.batches * layout.epochs,
-            less_disk="Free some space, set relabel.bytes_per_view, lower relabel.epochs, or set train.labels=online.",
-        )
-
-    def _choose_codec(self) -> Choice:
-        settings, layout, inputs = self.recipe.relabel, self.layout, self.inputs
-        longest, name_bytes = layout.card.preprocessing.image_size, 30 * layout.images
-        if not inputs.expected_images:
-            name_bytes = len(inputs.images.names.text)
-            if settings.bytes_per_view or settings.max_mb:  # Only a budget is worth opening every image for.
-                longest = int(inputs.images.shapes(np.arange(layout.images)).max())
-        plan_bytes = layout.epochs * inputs.planner(layout.images, layout.card).most_bytes(longest)
-        return choose_codec(settings, self.output.spec, layout, plan_bytes, catalog_bytes(layout.images, name_bytes))
-
-    def _fit_codec(self, views: Views, teacher: Labeller, runtime: Runtime) -> Fitted:
-        """Fitted once, on the first views. A run that resumes or repairs the store finds it on disk."""
-        path = self.folder / CODEC
-        if path.exists() and (fitted := unpack_codec(path.read_bytes())):
-            return fitted
-
-        keys = (BatchKey(*divmod(number, self.layout.batches)) for number in count())
-        with closing(stream(views, keys, runtime)) as batches:
-            fitted = self._choice.fit((b.plan, teacher(b.images, b.plan.teacher_group).cpu().numpy()) for b in batches)
-        self.output.write(CODEC, fitted.pack())
+def _fit_codec(job: RelabelJob, views: Views, teacher: Labeller, runtime: Runtime) -> Fitted:
+    """Fitted once, on the first views. A run that resumes or repairs the store finds it on disk."""
+    path = job.output.folder / CODEC
+    if path.exists() and (fitted := unpack_codec(path.read_bytes())):
         return fitted
 
-    def run(self, runtime: Runtime, monitor: Monitor) -> None:
-        layout, ranks = self.layout, runtime.ranks
-        check_teacher(self.inputs, runtime)
-        teacher = self.inputs.labeller(layout, runtime)
-        views = self.inputs.planned_views(layout, runtime.device)
-        writer = LabelWriter(self.output, layout, ranks.from_first(lambda: self._fit_codec(views, teacher, runtime)))
-        unsound = [shard for shard in ranks.share(layout.shards()) if not writer.keep_if_sound(shard)]
-        mine = ranks.share(sorted((shard for part in ranks.gather(unsound) for shard in part), key=lambda s: s.start))
-        left = sum(map(len, mine))
-        total = max(left, sum(map(len, ranks.share(layout.shards()))))
-        monitor.start(total, total - left)
-        if total == left:
-            monitor.picture("batch", layout.card.preprocessing.to_pixels(views[BatchKey(0, 0)].images))
-        keys = (BatchKey(*divmod(number, layout.batches)) for shard in mine for number in shard)
-        with ranks.apart(), writer, closing(stream(views, keys, runtime)) as batches:
-            for shard in mine:
-                writer.write(shard, label(islice(batches, len(shard)), teacher, runtime, monitor))
-        shards = {name: entry for part in ranks.gather(writer.files) for name, entry in part.items()}
-        if ranks.first:
-            writer.finish(self.inputs.images.catalog(views.fetch.targets), shards)
+    def labelled() -> Generator[tuple[Plan, np.ndarray], None, None]:
+        with closing(job.batches(views, count(), runtime)) as batches:
+            for batch in batches:
+                runtime.watch.stop_if_asked()
+                yield batch.plan, _storable(teacher(batch.images, batch.plan.teacher_group)).cpu().numpy()
+
+    with closing(labelled()) as sample:
+        fitted = job.codec.fit(sample)
+    job.output.write(CODEC, fitted.pack())
+    return fitted
+
+
+def _my_share(layout: Layout, writer: LabelWriter, runtime: Runtime, monitor: Monitor) -> list[range]:
+    """Of the shards that are missing or damaged. Starts the monitor at the right step."""
+    ranks = runtime.ranks
+    unsound = [shard for shard in ranks.share(layout.shards()) if not writer.keep_if_sound(shard)]
+    everyones = sorted((shard for part in ranks.gather(unsound) for shard in part), key=lambda shard: shard.start)
+    mine = list(ranks.share(everyones))
+    left = sum(map(len, mine))
+    total = max(left, sum(map(len, ranks.share(layout.shards()))))
+    monitor.start(total, total - left)
+    return mine
+
+
+def plan(recipe: Recipe, before: Products) -> RelabelJob:
+    settings = recipe.relabel
+    teacher, images = before.require_teacher(recipe), before.require_images(recipe)
+    output = _output(recipe, before)
+    layout = layout_for(recipe, teacher.card, images)
+    if (shards := layout.epochs * layout.batches // layout.shard_batches) > _MOST_SHARDS:
+        raise RedistillError(
+            f"relabel.epochs is {layout.epochs}, which needs {shards:,} files of labels, and the limit is "
+            f"{_MOST_SHARDS:,}. Lower it, raise relabel.shard_views, or set train.labels=online."
+        )
+    has_budget = bool(settings.bytes_per_view or settings.max_mb)  # Only a budget is worth opening every image for.
+    longest, name_bytes = images.extremes(layout.card.preprocessing.image_size, exact=has_budget)
+    plan_bytes = layout.epochs * planner_for(recipe, layout.images, layout.card).most_bytes(longest)
+    codec = choose_codec(settings, output.spec, layout, plan_bytes, catalog_bytes(layout.images, name_bytes))
+
+    views = layout.views * layout.epochs
+    work = Work(
+        summary=f"label {views:,} views ({layout.epochs} epochs of {layout.images:,} images) "
+        f"with {len(layout.columns):,} logits each",
+        files=layout.file_names,
+        disk_bytes=codec.disk_bytes,
+        cache_bytes=images.decoded_bytes(layout.card),
+        flops=sum(teacher.try_out()[1]) * views,
+        steps=layout.batches * layout.epochs,
+        downloads=teacher.downloads(),
+        less_disk="Free some space, set relabel.bytes_per_view, lower relabel.epochs, or set train.labels=online.",
+    )
+    after = replace(before, labels=LabelsInfo(output.spec, layout))
+    return RelabelJob(recipe, before, output, work, after, layout, codec)
+
+
+def _output(recipe: Recipe, before: Products) -> Output:
+    # Under a budget for the whole store, more epochs would change the earlier ones.
+    growing = () if recipe.relabel.max_mb else ("relabel.epochs",)
+    spec = Spec(
+        kind="labels",
+        settings=recipe.stage_settings("relabel", "data.skip_unreadable", without=growing),
+        inputs={"teacher": before.require_teacher(recipe).identity, "images": before.require_images(recipe).identity},
+        extent=recipe.settings(*growing),
+    )
+    return output_for(recipe.folder("relabel"), spec)
+
+
+def status(recipe: Recipe, before: Products, alone: bool) -> Status:
+    """A damaged shard is no difference: it is rebuilt."""
+    output = _output(recipe, before)
+    differences, manifest = output.differences(), output.manifest()
+    if manifest is None or manifest.spec.kind != "labels":
+        return Status(output, differences, done=False)
+    differences += before.require_images(recipe).changes_since(output.folder, manifest)
+    return Status(output, differences, output.is_finished(deep=alone or manifest.bytes <= _ALWAYS_READ_BYTES))
+
+
+def unneeded(recipe: Recipe, before: Products, alone: bool) -> str | None:
+    if alone:
+        return None
+    if reason := needs_no_teacher(recipe, before):
+        return reason
+    if recipe.train.labels != "stored":
+        return f"train.labels is {recipe.train.labels}"
+    folder = recipe.folder("relabel")
+    manifest = read_manifest(folder / MANIFEST)
+    if manifest and manifest.spec.kind == "labels" and "teacher" not in manifest.spec.inputs:
+        return f"the imported or compressed labels in {folder} are used as they are"
+    return None
+
+
+def read(recipe: Recipe, before: Products) -> Products:
+    folder = recipe.folder("relabel")
+    manifest = read_manifest(folder / MANIFEST)
+    if manifest is None or manifest.spec.kind != "labels":
+        return before
+    if recipe.train.labels == "stored":
+        before.require_images(recipe).require_labelled_by(LabelStore(folder))
+    return replace(before, labels=LabelsInfo(manifest.spec, manifest.details_as(Layout, folder)))
+
+
+STAGE = Stage(
+    "relabel",
+    unneeded,
+    lambda recipe: recipe.train.labels == "stored",
+    status,
+    plan,
+    run,
+    read,
+    reuse="To use those labels as they are, set recover.dir to their images, and run `redistill train` alone.",
+)

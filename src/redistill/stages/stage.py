@@ -1,64 +1,94 @@
-"""What the pipeline needs from each stage."""
+"""What the pipeline knows of a stage."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from pathlib import Path
+from typing import Any
 
+from redistill.recipe.schema import Network, Recipe
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
-from redistill.stages.inputs import Inputs
-from redistill.store.manifest import Spec
+from redistill.stages.products import Products
+from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import Output
 
 _DEEP_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
-class Needs:
-    work: str
-    files: list[str]
+class Status:
+    """How a stage's folder compares with what the recipe asks for."""
+
+    output: Output
+    differences: list[str]
+    """Why what is there cannot be kept."""
+    done: bool
+
+
+@dataclass(frozen=True)
+class Work:
+    summary: str
+    files: Callable[[], list[str]]
+    """The names of those that it will write. There may be millions, so they are listed only when needed."""
     disk_bytes: int
     cache_bytes: int
     """Of decoded images, were they all cached."""
     flops: float
     steps: int
+    downloads: Sequence[Network] = ()
     less_disk: str = "Free some space, or choose another run folder."
 
 
-class Stage(ABC):
-    name: ClassVar[str]
+@dataclass(frozen=True)
+class Job:
+    """All that a stage will do. It has been checked as far as it can be before any stage has run."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.recipe = inputs, inputs.recipe
-        self.folder = inputs.recipe.folder(self.name)
+    recipe: Recipe
+    before: Products
+    output: Output
+    work: Work
+    after: Products
+    """What there will be once it has run."""
 
-    def unneeded(self) -> str | None:
-        """Why this recipe has no use for the stage."""
-        return None
+    def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
+        """The runtime of the ranks that do the work, or None on a rank that sits it out."""
+        return nullcontext(runtime)
 
-    @abstractmethod
-    def spec(self) -> Spec: ...
 
-    @cached_property
-    def output(self) -> Output:
-        return Output(self.folder, self.spec())
+@dataclass(frozen=True)
+class Stage:
+    """Only `run` writes. The others take the recipe, and the products of the stages before."""
 
-    def differences(self) -> list[str]:
-        """Why what is in the folder cannot be kept."""
-        manifest = self.output.manifest()
-        problems = manifest.problems(self.folder, deep=manifest.bytes <= _DEEP_BYTES) if manifest else {}
-        if self.output.claim():  # A stage that was stopped while it rewrote a file will write it again.
-            problems = {}
-        return self.output.differences() + [f"{self.folder / name} {problem}" for name, problem in problems.items()]
+    name: str
+    unneeded: Callable[[Recipe, Products, bool], str | None]
+    """Why the recipe has no use for this stage. The flag says that it alone was asked for."""
+    is_read: Callable[[Recipe], bool]
+    """Whether later stages use what is in its folder."""
+    status: Callable[[Recipe, Products, bool], Status]
+    """The flag is the same, and asks for a thorough look."""
+    plan: Callable[[Recipe, Products], Job]
+    run: Callable[[Any, Runtime, Monitor], None]
+    """Every rank calls it with what `plan` gave, once the folder is claimed."""
+    read: Callable[[Recipe, Products], Products]
+    """Adds what is on disk of this stage to the products."""
+    reuse: str
+    """Advice for someone whose recipe differs from what another run has made here."""
 
-    def is_done(self, thorough: bool) -> bool:
-        return self.output.is_finished()
 
-    @abstractmethod
-    def prepare(self) -> Needs:
-        """Check all that can be checked, before any stage has run. Writes nothing."""
+def output_for(folder: Path, spec: Spec, job: str = "") -> Output:
+    """A stage that finished without skipping unreadable images met none, so leave to skip them changes nothing."""
+    if spec.settings.get("data.skip_unreadable") and (manifest := read_manifest(folder / MANIFEST)):
+        strict = spec.model_copy(update={"settings": spec.settings | {"data.skip_unreadable": False}})
+        if not manifest.spec.differences(strict):
+            spec = strict
+    return Output(folder, spec, job)
 
-    @abstractmethod
-    def run(self, runtime: Runtime, monitor: Monitor) -> None:
-        """Every rank calls this, after `prepare`, once the folder is claimed."""
+
+def differences_of(output: Output) -> list[str]:
+    """Other settings or inputs, and files that have changed since they were written."""
+    manifest = output.manifest()
+    if manifest is None or output.claim():  # A stage that was stopped while it rewrote a file will write it again.
+        return output.differences()
+    problems = manifest.problems(output.folder, deep=manifest.bytes <= _DEEP_BYTES)
+    return output.differences() + [f"{output.folder / name} {problem}" for name, problem in problems.items()]

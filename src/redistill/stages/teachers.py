@@ -1,22 +1,27 @@
-"""The recipe's teacher: one that squeeze trains, a hub's, or the user's file."""
+"""The recipe's teacher, as later stages know it: one that squeeze trains, or one that has weights already."""
 
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
 
 import safetensors.torch
-from pydantic import BaseModel, ValidationError
+import torch
+from pydantic import BaseModel
 from torch import nn
 
 from redistill.errors import RedistillError
 from redistill.models import weights
-from redistill.models.card import Card, Classes, Preprocessing
-from redistill.models.registry import build_model, family, input_channels, try_model
+from redistill.models.card import Card, Classes
+from redistill.models.registry import build_model, try_model
 from redistill.recipe.schema import Network, Recipe
 from redistill.sources.split import Split
-from redistill.store.files import digest_of_file, digest_of_json, read_notes
-from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest, require_manifest
+from redistill.stages.origins import Origin, origin_of_weights, origins_of
+from redistill.stages.preprocessing import choose_preprocessing
+from redistill.store.files import digest_of_json
+from redistill.store.manifest import Spec, require_manifest
 
 MODEL = "model.safetensors"
-_LARGEST_FROM_SCRATCH = 64
 
 
 class TeacherDetails(BaseModel):
@@ -26,141 +31,154 @@ class TeacherDetails(BaseModel):
     val_images: int = 0
 
 
-def choose_preprocessing(recipe: Recipe, data: Split, model: str, known: Preprocessing | None) -> Preprocessing:
-    """What the recipe states, then what is `known` of the weights, then what the training images show."""
-    settings = recipe.data
+class TeacherInfo(ABC):
+    """The main teacher and any ensemble."""
 
-    def measured(key: str) -> Split:
-        if data.listed_train is None:
-            raise RedistillError(f"{key} is auto, but neither the weights nor any data.train say what it is. Set it.")
-        return data
+    card: Card
+    given = False
+    """Whether its weights come from elsewhere, so that nobody has seen it score on these images."""
 
-    channels = 0 if settings.channels == "auto" else int(settings.channels)
-    if not channels:
-        stated = [len(values) for values in (settings.mean, settings.std) if values != "auto"]
-        channels = (
-            known.channels
-            if known
-            else 1
-            if stated == [1, 1]
-            else 3
-            if 3 in stated
-            else measured("data.mean").channels()
-        )
-    count = input_channels(model, channels)
-    size = settings.image_size
-    if size == "auto":
-        size = known.image_size if known else min(measured("data.image_size").typical_side(), _LARGEST_FROM_SCRATCH)
-    values = {}
-    for place, (name, stated_values) in enumerate((("mean", settings.mean), ("std", settings.std))):
-        if stated_values != "auto":
-            values[name] = stated_values
-        else:
-            values[name] = getattr(known, name) if known else measured(f"data.{name}").mean_and_std(count)[place]
-        if len(values[name]) not in (1, count):
-            raise RedistillError(f"data.{name} has {len(values[name])} values, but {model} takes {count} channels")
-    return Preprocessing(image_size=size, **{name: tuple(v) * (count // len(v)) for name, v in values.items()})
+    def __init__(self, recipe: Recipe) -> None:
+        self.ensemble = recipe.teacher.ensemble
 
+    @abstractmethod
+    def _main_identity(self) -> str: ...
 
-def known_of(network: Network) -> tuple[Preprocessing | None, Classes | None]:
-    """What the weights say of themselves, or else the conventions of their model's family."""
-    if (path := weights.weights_file(network.weights)) is None:
-        hub = weights.published(network.model, network.weights)
-        classes = Classes.imagenet() if hub.num_classes == 1000 else Classes.numbered(max(hub.num_classes, 1))
-        return Preprocessing(image_size=hub.image_size, mean=hub.mean, std=hub.std), classes
-    try:
-        card = Card.model_validate(read_notes(path))
-        return card.preprocessing, card.classes
-    except ValidationError:
-        if family(network.model) == "registered":
-            return None, None
-        hub = weights.published(network.model)
-        return Preprocessing(image_size=hub.image_size, mean=hub.mean, std=hub.std), None
+    @abstractmethod
+    def _load_main(self) -> nn.Module: ...
 
-
-def weights_identity(name: str) -> str:
-    path = weights.weights_file(name)
-    return name.lower() if path is None else digest_of_file(path)
-
-
-class Teachers:
-    """The teacher and any ensemble. `expect` stands in for a teacher that squeeze has yet to train."""
-
-    def __init__(self, recipe: Recipe, data: Split) -> None:
-        self._recipe, self._data, self._folder = recipe, data, recipe.folder("squeeze")
-        given = recipe.teacher.weights
-        self.given = None if given is None else Network(model=recipe.teacher.model, weights=given)
-        self._expected: tuple[Spec, Card] | None = None
-        self._states: dict[Network, weights.State] = {}
-
-    def expect(self, spec: Spec, card: Card) -> None:
-        self._expected = spec, card
-
-    @property
-    def available(self) -> bool:
-        return bool(self.given or self._expected or read_manifest(self._folder / MANIFEST))
-
-    @cached_property
-    def _manifest(self) -> Manifest:
-        return require_manifest(self._folder, "teacher", "squeeze")
+    @abstractmethod
+    def _main_for_checks(self) -> nn.Module: ...
 
     @cached_property
     def identity(self) -> str:
-        if self.given:
-            main = digest_of_json(
-                [self.given.model, weights_identity(self.given.weights), self.card.preprocessing.model_dump()]
-            )
-        else:
-            main = (self._expected[0] if self._expected else self._manifest.spec).identity
-        others = [[network.model, weights_identity(network.weights)] for network in self._recipe.teacher.ensemble]
-        return digest_of_json([main, others]) if others else main
+        others = [[network.model, weights.identity(network.model, network.weights)] for network in self.ensemble]
+        return digest_of_json([self._main_identity(), others]) if others else self._main_identity()
 
-    @cached_property
-    def card(self) -> Card:
-        if self.given is None:
-            return self._expected[1] if self._expected else self._manifest.details_as(TeacherDetails, self._folder).card
-        name = self.given.model
-        known, classes = known_of(self.given)
-        preprocessing = choose_preprocessing(self._recipe, self._data, name, known)
-        if classes is None:
-            state = self._state(self.given, preprocessing)
-            heads = weights.head_tensors(name, preprocessing.channels, preprocessing.image_size)
-            # Weights that lack the head are refused, with the likely model, when they are loaded.
-            classes = Classes.numbered(next((len(state[key]) for key in reversed(heads) if key in state), 1))
-        if not classes.named and (train := self._data.listed_train) is not None:
-            classes = classes.adopt(train.classes)
-        return Card(model=name, classes=classes, preprocessing=preprocessing)
+    def origins(self) -> list[Origin]:
+        """The real images that it is known to have been trained on."""
+        return [origin for network in self.ensemble for origin in origin_of_weights(network.weights)]
 
-    def _state(self, network: Network, preprocessing: Preprocessing) -> weights.State:
-        if network not in self._states:
-            self._states[network] = weights.fetch_state(network.model, network.weights, preprocessing.image_size)
-        return self._states[network]
+    def downloads(self) -> list[Network]:
+        return [network for network in self.ensemble if weights.is_download(network.model, network.weights)]
+
+    def loaders(self) -> list[Callable[[], nn.Module]]:
+        """For each network, a function that gives a new copy on the CPU."""
+        loaders = [self._load_main, *(partial(self._load, network) for network in self.ensemble)]
+        return [partial(_without_drawing, load) for load in loaders]
 
     def load(self) -> list[nn.Module]:
-        """New copies, on the CPU. A teacher that is only expected has random weights, which is enough for checks."""
-        card, preprocessing = self.card, self.card.preprocessing
-        shape = (len(card.classes.names), preprocessing.channels, preprocessing.image_size)
-        models = [build_model(card.model, *shape)]
-        if self.given:
-            weights.load_state(card.model, models[0], self._state(self.given, preprocessing), self.given.weights)
-        elif not self._expected:
-            state = safetensors.torch.load(self._manifest.read_file(self._folder, MODEL))
-            weights.load_state(card.model, models[0], state, str(self._folder / MODEL))
-        for network in self._recipe.teacher.ensemble:
-            own = known_of(network)[0] or preprocessing
-            if (own.mean, own.std) != (preprocessing.mean, preprocessing.std):
-                raise RedistillError(
-                    f"teacher.ensemble: {network.model} takes mean {own.mean} and std {own.std}, "
-                    f"but {card.model} takes "
-                    f"{preprocessing.mean} and {preprocessing.std}. All teachers see the same normalised images."
-                )
-            models.append(build_model(network.model, *shape))
-            weights.load_state(network.model, models[-1], self._state(network, preprocessing), network.weights)
-        return models
+        return [load() for load in self.loaders()]
 
     def try_out(self) -> tuple[list[nn.Module], list[float]]:
-        """The teachers, once they have been seen to run, with the FLOPs of each for one image."""
-        card, models = self.card, self.load()
-        names = [card.model, *(network.model for network in self._recipe.teacher.ensemble)]
-        shape = (len(card.classes.names), card.preprocessing.channels, card.preprocessing.image_size)
-        return models, [try_model(name, model, *shape) for name, model in zip(names, models, strict=True)]
+        """The networks, once they have been seen to run, with the FLOPs of each for one image.
+
+        Those that are yet to be trained or downloaded have random weights.
+        """
+        for network in self.ensemble:
+            self._require_alike(network)
+        models = [self._main_for_checks(), *map(self._for_checks, self.ensemble)]
+        names = [self.card.model, *(network.model for network in self.ensemble)]
+        return models, [try_model(name, model, *self._shape) for name, model in zip(names, models, strict=True)]
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return len(self.card.classes.names), self.card.preprocessing.channels, self.card.preprocessing.image_size
+
+    def _load(self, network: Network) -> nn.Module:
+        model = build_model(network.model, *self._shape)
+        state = weights.fetch_state(network.model, network.weights, self.card.preprocessing.image_size)
+        weights.load_state(network.model, model, state, network.weights)
+        return model
+
+    def _for_checks(self, network: Network) -> nn.Module:
+        if weights.is_download(network.model, network.weights):
+            return build_model(network.model, *self._shape)
+        return self._load(network)
+
+    def _require_alike(self, network: Network) -> None:
+        card, ours = self.card, self.card.preprocessing
+        theirs, classes = weights.known_of(network.model, network.weights)
+        if theirs and (theirs.mean, theirs.std) != (ours.mean, ours.std):
+            raise RedistillError(
+                f"teacher.ensemble: {network.model} takes mean {theirs.mean} and std {theirs.std}, but {card.model} "
+                f"takes {ours.mean} and {ours.std}. All teachers see the same normalised images."
+            )
+        if classes and (conflict := card.classes.conflict(classes)):
+            raise RedistillError(
+                f"teacher.ensemble: {network.weights} has other classes than the teacher: {conflict}. "
+                "Their logits are averaged, so they need the same classes in the same order."
+            )
+
+
+def _without_drawing(load: Callable[[], nn.Module]) -> nn.Module:
+    """Building a network draws first weights, which must not change what anything else draws."""
+    with torch.random.fork_rng(devices=[]):
+        return load()
+
+
+class SqueezedTeacher(TeacherInfo):
+    """In squeeze's folder, now or once squeeze has run."""
+
+    def __init__(self, recipe: Recipe, spec: Spec, card: Card) -> None:
+        super().__init__(recipe)
+        self.card = card
+        self._folder: Path = recipe.folder("squeeze")
+        self._init = recipe.squeeze.init
+        self._spec = spec
+
+    def _main_identity(self) -> str:
+        return self._spec.identity
+
+    def origins(self) -> list[Origin]:
+        return [*origins_of(self._spec, self._folder), *origin_of_weights(self._init), *super().origins()]
+
+    def _load_main(self) -> nn.Module:
+        state = safetensors.torch.load(
+            require_manifest(self._folder, "teacher", "squeeze").read_file(self._folder, MODEL)
+        )
+        return weights.restore(self.card.model, state, *self._shape, str(self._folder / MODEL))
+
+    def _main_for_checks(self) -> nn.Module:
+        return build_model(self.card.model, *self._shape)
+
+
+class GivenTeacher(TeacherInfo):
+    """A hub's or the user's weights. They are first opened when a stage asks about them."""
+
+    given = True
+
+    def __init__(self, recipe: Recipe, network: Network, split: Split) -> None:
+        super().__init__(recipe)
+        self._data = recipe.data
+        self._network = network
+        self._split = split
+
+    @cached_property
+    def card(self) -> Card:  # type: ignore[override]
+        model, file = self._network.model, self._network.weights
+        known, classes = weights.known_of(model, file)
+        preprocessing = choose_preprocessing(self._data, self._split, model, known)
+        if classes is None:
+            classes = Classes.numbered(weights.class_count(model, file, preprocessing))
+        if not classes.named and (train := self._split.listed_train) is not None:
+            classes = classes.adopt(train.classes)
+        return Card(model=model, classes=classes, preprocessing=preprocessing)
+
+    def _main_identity(self) -> str:
+        of_weights = weights.identity(self._network.model, self._network.weights)
+        return digest_of_json([self._network.model, of_weights, self.card.preprocessing.model_dump()])
+
+    def origins(self) -> list[Origin]:
+        return [*origin_of_weights(self._network.weights), *super().origins()]
+
+    def downloads(self) -> list[Network]:
+        if weights.is_download(self._network.model, self._network.weights):
+            return [self._network, *super().downloads()]
+        return super().downloads()
+
+    def _load_main(self) -> nn.Module:
+        return self._load(self._network)
+
+    def _main_for_checks(self) -> nn.Module:
+        return self._for_checks(self._network)

@@ -1,227 +1,187 @@
 """Train: a student learns from exactly the batches that the teacher labelled."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
 
 import safetensors.torch
 from torch import nn
 
-from redistill.batches.planner import rows_of
-from redistill.batches.stored import labelled_images, stored_views
-from redistill.batches.stream import stream
-from redistill.batches.views import Batch, Views
-from redistill.errors import RedistillError
-from redistill.fetcher import BatchKey
-from redistill.labels.store import LabelStore, Layout
-from redistill.models.card import Card, Classes
-from redistill.models.frozen import Labeller
+from redistill.batches.cache import capacity_bytes
+from redistill.batches.views import Batch
+from redistill.models import weights
+from redistill.models.card import Card, Classes, Preprocessing
 from redistill.models.registry import build_model, input_channels, try_model
-from redistill.models.weights import plain_state
-from redistill.recipe.schema import Augmentation
+from redistill.recipe.parts import checked_options
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import warn
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
-from redistill.runtime.randomness import random_state
 from redistill.sources.source import Source
-from redistill.sources.split import Split
-from redistill.stages.stage import Needs, Stage
-from redistill.stages.teacher_check import check_teacher
-from redistill.stages.teachers import MODEL, choose_preprocessing
-from redistill.store.files import digest_of_json, pack_tensors
-from redistill.store.manifest import MANIFEST, Spec
+from redistill.stages.label_sources import LABEL_SOURCES, LabelSource, OpenLabels
+from redistill.stages.products import Products
+from redistill.stages.scoring import checked_overlap, validation_images
+from redistill.stages.stage import Job, Stage, Status, Work, differences_of, output_for
+from redistill.stages.teachers import MODEL
+from redistill.store.files import pack_tensors
+from redistill.store.manifest import Spec
+from redistill.store.output import Output
 from redistill.store.report import REPORT, Report
-from redistill.training.learner import Learner
+from redistill.training.learner import Learner, ranks_for_batch
 from redistill.training.loop import Course, fit, validate
-from redistill.training.losses import student_loss
+from redistill.training.losses import chosen_loss, student_loss
+from redistill.training.resizing import Resizer, growing_sides
 from redistill.training.validation import Scores, Validation, centre_share
 
 
-def replay_keys(steps: range, epochs: int, batches: int, seed: int) -> Iterator[BatchKey]:
-    """The stored batches in order. Each further time round them has its own order."""
-    order_of, order = 0, None
-    for step in steps:
-        lap, number = divmod(step, epochs * batches)
-        if lap != order_of:
-            order_of, order = lap, random_state(seed, "reuse", lap).permutation(epochs * batches)
-        yield BatchKey(*divmod(number if order is None else int(order[number]), batches))
+@dataclass(frozen=True)
+class TrainJob(Job):
+    labels: LabelSource
+    preprocessing: Preprocessing
+    """The student's own. It has one channel for grey images, even if the model repeats that for three."""
+    val: Source | None
+    val_overlap: int
+
+    def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
+        return ranks_for_batch(self.labels.layout.batch_size, self.recipe.train, runtime)
 
 
-class Train(Stage):
-    name = "train"
+def run(job: TrainJob, runtime: Runtime, monitor: Monitor) -> None:
+    recipe, settings, layout = job.recipe, job.recipe.train, job.labels.layout
+    labels = job.labels.open(runtime)
+    spare = capacity_bytes(recipe.data.cache_mb) - labels.cached_bytes
+    validation = Validation(job.val, job.preprocessing, recipe.data.val_crop, spare, runtime) if job.val else None
 
-    @cached_property
-    def _store(self) -> LabelStore:
-        return LabelStore(self.recipe.folder("relabel"))
-
-    @cached_property
-    def _card(self) -> Card:
-        """Hard labels need only classes and preprocessing, which a label store or the images can give too."""
-        if self.recipe.train.labels == "online" or self.inputs.teachers.available:
-            return self.inputs.teachers.card
-        if (self.recipe.folder("relabel") / MANIFEST).exists():
-            return self._store.layout.card
-        images = self.inputs.listed_images
-        data = Split(self.recipe.data.model_copy(update={"train": images.root, "holdout": 0}), self.recipe.seed)
-        preprocessing = choose_preprocessing(self.recipe, data, self.recipe.train.model, None)
-        return Card(model="none", classes=Classes(names=tuple(images.classes)), preprocessing=preprocessing)
-
-    @cached_property
-    def layout(self) -> Layout:
-        if self.recipe.train.labels != "stored":
-            return self.inputs.layout(self._card)
-        return self.inputs.expected_labels[1] if self.inputs.expected_labels else self._store.layout
-
-    @property
-    def epochs(self) -> int:
-        stored = self.recipe.train.labels == "stored"
-        return self.recipe.train.epochs or (self.layout.epochs if stored else self.recipe.relabel.epochs)
-
-    @property
-    def seed(self) -> int:
-        return self.recipe.seed if self.recipe.train.seed is None else self.recipe.train.seed
-
-    def spec(self) -> Spec:
-        recipe, inputs = self.recipe, self.inputs
-        settings = recipe.settings("train", "seed", without=("train.val_every",)) | {"train.epochs": self.epochs}
-        if recipe.train.labels == "stored":
-            labels = inputs.expected_labels[0] if inputs.expected_labels else self._store.manifest.spec
-            used = {"labels": f"{labels.lineage}, {min(self.epochs, self.layout.epochs)} epochs"}
-            return Spec(kind="student", settings=settings, inputs=used)
-        keys = [*Augmentation.model_fields, "all_logits", "teacher_mode", "teacher_group"]
-        settings |= recipe.settings(*(f"relabel.{key}" for key in keys), "data.skip_unreadable")
-        teacher = (
-            inputs.teachers.identity if recipe.train.labels == "online" else digest_of_json(self._card.model_dump())
+    runtime.seed_torch(recipe.seed_of("train"), 1)
+    model, channels = _model(recipe, len(layout.columns), job.preprocessing)
+    learner = Learner(model, channels, settings, student_loss(settings), layout.batch_size, runtime)
+    if (trained := job.output.manifest()) is not None:  # Only the validation images have changed.
+        state = safetensors.torch.load(trained.read_file(job.output.folder, MODEL))
+        weights.load_state(settings.model, learner.result, state, str(job.output.folder / MODEL))
+        scores = validate(learner, validation, runtime)
+    else:
+        course = Course(
+            settings,
+            recipe.seed_of("train"),
+            job.labels.epochs,
+            layout.batches,
+            lambda steps: _as_the_student_sees(job, labels, steps, runtime),
+            job.preprocessing,
+            validation,
         )
-        return Spec(kind="student", settings=settings, inputs={"teacher": teacher, "images": inputs.images_identity})
+        scores = fit(learner, course, job.output.checkpoint(), runtime, monitor)
+    scores.warn_of_hidden_failures("student")
+    if runtime.ranks.first:
+        _save(job, learner, scores)
 
-    @cached_property
-    def _leaks(self) -> bool:
-        """Whether the student trains on the very folder that validation would be held out of."""
-        train = self.recipe.data.train
-        return (
-            self.inputs.data.holds_out
-            and train is not None
-            and train.resolve() == self.recipe.folder("recover").resolve()
-        )
 
-    def _validation_identity(self) -> str:
-        return "none" if self._leaks else f"{self.inputs.data.val_identity()}, crop {self.recipe.data.val_crop}"
+def _as_the_student_sees(
+    job: TrainJob, labels: OpenLabels, steps: range, runtime: Runtime
+) -> Generator[Batch, None, None]:
+    sides = growing_sides(job.recipe.train.first_image_size, job.preprocessing.image_size)
+    resize = Resizer(job.labels.layout.card.preprocessing, job.preprocessing, sides, runtime.device)
+    with closing(labels.batches(steps)) as batches:
+        for step, batch in zip(steps, batches, strict=True):
+            yield resize(batch, step / job.work.steps)
 
-    def is_done(self, thorough: bool) -> bool:
-        """With other validation images, a finished student is only validated again."""
-        manifest = self.output.manifest()
-        if self.recipe.train.labels == "stored" and not self.inputs.expected_labels:
-            images, store = self.inputs.listed_images, self._store
-            images.as_labelled(store.catalog(), store.layout.skipped, store.folder, deep=images.is_small)
-        return bool(
-            manifest and self.output.is_finished() and manifest.details.get("validation") == self._validation_identity()
-        )
 
-    def _model(self) -> tuple[nn.Module, int]:
-        name, preprocessing = self.recipe.train.model, self.layout.card.preprocessing
-        channels = input_channels(name, preprocessing.channels)
-        return build_model(name, len(self.layout.columns), channels, preprocessing.image_size), channels
+def _save(job: TrainJob, learner: Learner, scores: Scores) -> None:
+    recipe, layout, output = job.recipe, job.labels.layout, job.output
+    repeats = learner.channels // job.preprocessing.channels
+    repeated = {"mean": job.preprocessing.mean * repeats, "std": job.preprocessing.std * repeats}
+    preprocessing = job.preprocessing.model_copy(update=repeated)
+    card = Card(model=recipe.train.model, classes=Classes(names=tuple(layout.class_names)), preprocessing=preprocessing)
+    report = Report(
+        top1=scores.top1,
+        top5=scores.top5,
+        val_images=scores.val_images,
+        per_class=scores.per_class,
+        balanced_top1=scores.balanced_top1,
+        val_overlap=job.val_overlap,
+        model=card.model,
+        classes=layout.class_names,
+        **preprocessing.model_dump(),
+        grey=repeats > 1,
+        val_crop=centre_share(recipe.data.val_crop, preprocessing.image_size),
+        labels=recipe.train.labels,
+        epochs=job.labels.epochs,
+        views=job.labels.epochs * layout.views,
+    )
+    files = {
+        MODEL: output.write(MODEL, pack_tensors(weights.plain_state(learner.result), card.model_dump(mode="json"))),
+        REPORT: output.write(REPORT, (report.model_dump_json(indent=1) + "\n").encode()),
+    }
+    output.finish(files, {"validation": _validation_identity(recipe, job.before)})
 
-    def _validation_images(self) -> Source | None:
-        layout = self.layout
-        chosen = layout.chosen_classes or self.recipe.recover.classes is not None
-        source = None if self._leaks else self.inputs.validation_images(layout.card.classes, layout.columns, chosen)
-        if source is None:
-            self.inputs.warn_once("there are no validation images, so the student gets no score. Set data.val.")
-        return source
 
-    def prepare(self) -> Needs:
-        settings, layout = self.recipe.train, self.layout
-        if settings.labels == "stored" and self.epochs > layout.epochs and not settings.reuse_epochs:
-            raise RedistillError(
-                f"train.epochs is {self.epochs}, but the labels have {layout.epochs} epochs. "
-                "Raise relabel.epochs, or set train.reuse_epochs=true."
-            )
-        self._val = self._validation_images()
-        model, channels = self._model()
-        flops = 3 * try_model(
-            settings.model, model, len(layout.columns), channels, layout.card.preprocessing.image_size
-        )
-        flops += sum(self.inputs.teachers.try_out()[1]) if settings.labels == "online" else 0
-        return Needs(
-            work=f"train {settings.model} for {self.epochs} epochs "
-            f"({layout.views * self.epochs:,} views) on {settings.labels} labels",
-            files=[MODEL, REPORT],
-            disk_bytes=7 * sum(tensor.nbytes for tensor in model.parameters()),  # With two checkpoints, for a moment.
-            cache_bytes=self.inputs.image_cache_bytes(layout.card),
-            flops=flops * layout.views * self.epochs,
-            steps=layout.batches * self.epochs,
-        )
+def plan(recipe: Recipe, before: Products) -> TrainJob:
+    settings = recipe.train
+    labels = LABEL_SOURCES[settings.labels](recipe, before)
+    layout, columns = labels.layout, len(labels.layout.columns)
+    labelling_flops = labels.check()
+    preprocessing = layout.card.preprocessing
+    preprocessing = preprocessing.model_copy(update={"image_size": settings.image_size or preprocessing.image_size})
 
-    def _views(self, runtime: Runtime) -> tuple[Views, Labeller | None]:
-        labels, ranks = self.recipe.train.labels, runtime.ranks
-        if labels == "stored":
-            images = labelled_images(self._store, self.recipe.folder("recover"))
-            return stored_views(self._store, images, self.inputs.cache_bytes, runtime.device, ranks.part), None
-        if labels == "hard":
-            return self.inputs.planned_views(self.layout, runtime.device, ranks.part), None
-        check_teacher(self.inputs, runtime)
-        # A train-mode teacher's labels depend on the other rows, so each rank shows it the whole batch.
-        part = (0, 1) if self.layout.teacher_mode == "train" else ranks.part
-        return self.inputs.planned_views(self.layout, runtime.device, part), self.inputs.labeller(
-            self.layout, runtime, part[1]
-        )
+    chosen = layout.chosen_classes or recipe.recover.classes is not None
+    val = validation_images(before.split, layout.card.classes, layout.columns, chosen)
+    if val is None:
+        warn("there are no validation images, so the student gets no score. Set data.val.")
+    overlap = checked_overlap(val, labels.origins(), labels.given_images(), before.split, recipe.run_dir) if val else 0
 
-    def _batches(
-        self, steps: range, views: Views, teacher: Labeller | None, runtime: Runtime
-    ) -> Generator[Batch, None, None]:
-        stored = self.layout.epochs if self.recipe.train.labels == "stored" else self.epochs
-        with closing(stream(views, replay_keys(steps, stored, self.layout.batches, self.seed), runtime)) as batches:
-            for batch in batches:
-                if teacher is not None:
-                    batch = replace(batch, logits=teacher(batch.images, batch.plan.teacher_group))
-                yield (
-                    batch
-                    if views.fetch.part == runtime.ranks.part
-                    else batch.rows(rows_of(len(batch), runtime.ranks.part) or range(1))
-                )
+    model, channels = _model(recipe, columns, preprocessing)
+    sides = growing_sides(settings.first_image_size, preprocessing.image_size)
+    flops = sum(3 * try_model(settings.model, model, columns, channels, side) for side in sides) / len(sides)
+    views = layout.views * labels.epochs
+    work = Work(
+        summary=f"train {settings.model} for {labels.epochs} epochs ({views:,} views) on {settings.labels} labels",
+        files=lambda: [MODEL, REPORT],
+        disk_bytes=7 * sum(tensor.nbytes for tensor in model.parameters()),  # With two checkpoints, for a moment.
+        cache_bytes=before.require_images(recipe).decoded_bytes(layout.card),
+        flops=(flops + labelling_flops) * views,
+        steps=layout.batches * labels.epochs,
+        downloads=labels.downloads(),
+    )
+    return TrainJob(recipe, before, _output(recipe, labels), work, before, labels, preprocessing, val, overlap)
 
-    def run(self, runtime: Runtime, monitor: Monitor) -> None:
-        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.card.preprocessing
-        views, teacher = self._views(runtime)
-        spare = self.inputs.cache_bytes - views.fetch.cache.bytes
-        validation = (
-            Validation(self._val, preprocessing, self.recipe.data.val_crop, spare, runtime) if self._val else None
-        )
-        runtime.seed_torch(self.seed, 1)
-        learner = Learner(*self._model(), settings, student_loss(settings), layout.batch_size, runtime)
-        if (trained := self.output.manifest()) is not None:
-            learner.result.load_state_dict(safetensors.torch.load(trained.read_file(self.folder, MODEL)))
-            scores = validate(learner, validation, runtime)
-        else:
-            batches = partial(self._batches, views=views, teacher=teacher, runtime=runtime)
-            course = Course(
-                self.name, settings, self.seed, self.epochs, layout.batches, batches, preprocessing, validation
-            )
-            scores = fit(learner, course, self.output.checkpoint(), runtime, monitor)
-        if runtime.ranks.first:
-            self._save(learner, scores)
 
-    def _save(self, learner: Learner, scores: Scores) -> None:
-        settings, layout, preprocessing = self.recipe.train, self.layout, self.layout.card.preprocessing
-        repeats = learner.channels // preprocessing.channels
-        preprocessing = preprocessing.model_copy(
-            update={"mean": preprocessing.mean * repeats, "std": preprocessing.std * repeats}
-        )
-        card = Card(model=settings.model, classes=Classes(names=tuple(layout.class_names)), preprocessing=preprocessing)
-        report = Report(
-            **scores._asdict(),
-            **preprocessing.model_dump(),
-            model=settings.model,
-            classes=layout.class_names,
-            val_crop=centre_share(self.recipe.data.val_crop, preprocessing.image_size),
-            labels=settings.labels,
-            epochs=self.epochs,
-            views=self.epochs * layout.views,
-        )
-        files = {
-            MODEL: self.output.write(MODEL, pack_tensors(plain_state(learner.result), card.model_dump(mode="json"))),
-            REPORT: self.output.write(REPORT, (report.model_dump_json(indent=1) + "\n").encode()),
-        }
-        self.output.finish(files, {"validation": self._validation_identity()})
+def _model(recipe: Recipe, columns: int, preprocessing: Preprocessing) -> tuple[nn.Module, int]:
+    """A new student, and the channels that it takes."""
+    channels = input_channels(recipe.train.model, preprocessing.channels)
+    return build_model(recipe.train.model, columns, channels, preprocessing.image_size), channels
+
+
+def _output(recipe: Recipe, labels: LabelSource) -> Output:
+    of_labels, inputs = labels.identity()
+    settings = recipe.settings("train", "seed", without=("train.val_every", "train.options"))
+    settings |= {"train.epochs": labels.epochs} | of_labels
+    if (loss := chosen_loss(recipe.train)) is not None:
+        given = recipe.train.options
+        options = checked_options([loss], given, "train")
+        if own := {key: value for key, value in options.items() if key in given or key not in loss.needs.keys}:
+            settings["train.options"] = own
+        inputs |= loss.code
+    return output_for(recipe.folder("train"), Spec(kind="student", settings=settings, inputs=inputs))
+
+
+def _validation_identity(recipe: Recipe, before: Products) -> str:
+    return f"{before.split.val_identity()}, crop {recipe.data.val_crop}"
+
+
+def status(recipe: Recipe, before: Products, alone: bool) -> Status:
+    """With other validation images, a finished student is only validated again."""
+    output = _output(recipe, LABEL_SOURCES[recipe.train.labels](recipe, before))
+    manifest = output.manifest()
+    validated = manifest is not None and manifest.details.get("validation") == _validation_identity(recipe, before)
+    return Status(output, differences_of(output), validated and output.is_finished())
+
+
+STAGE = Stage(
+    "train",
+    lambda recipe, before, alone: None,
+    lambda recipe: False,
+    status,
+    plan,
+    run,
+    lambda recipe, before: before,
+    reuse="Leave out train.dir, or choose another.",
+)

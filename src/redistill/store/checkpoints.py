@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from redistill.errors import RedistillError
+from redistill.store.background import in_background
 from redistill.store.files import load_checked, pack_checked, write_whole
 from redistill.store.manifest import VERSION
 
@@ -37,6 +38,7 @@ class Checkpoint(NamedTuple):
 def save_checkpoint(
     path: Path, step: int, groups: dict[str, Tensors], optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
 ) -> None:
+    """Only the copy to the host is made at once."""
     moments = {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
     tensors = {
         f"{prefix}/{name}": value.detach().to("cpu", copy=True).contiguous()
@@ -44,7 +46,8 @@ def save_checkpoint(
         for name, value in group.items()
         if value is not None
     }
-    write_whole(path, pack_checked(tensors, {"version": VERSION, "step": step, "scaler": scaler.state_dict()}))
+    notes = {"version": VERSION, "step": step, "scaler": scaler.state_dict()}
+    in_background(lambda: write_whole(path, pack_checked(tensors, notes)))
 
 
 def load_checkpoint(path: Path) -> Checkpoint | None:

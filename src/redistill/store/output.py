@@ -13,6 +13,7 @@ from redistill.store.files import locked, remove_leftovers, write_whole
 from redistill.store.manifest import MANIFEST, FileEntry, Manifest, Spec, read_manifest
 
 _CHECKPOINTS = ".checkpoint{job}-*.safetensors"
+_OVERWRITE = "Undo the change, choose another folder, or pass --overwrite to redo it."
 
 
 def is_claimed(folder: Path) -> bool:
@@ -46,13 +47,12 @@ class Output:
     def _checkpoints(self) -> Iterator[Path]:
         return self.folder.glob(_CHECKPOINTS.format(job=self.job))
 
-    def refusal(self, differences: list[str]) -> RedistillError:
-        shown = differences[:12] + [f"and {len(differences) - 12} more"] * (len(differences) > 12)
-        return RedistillError(
-            f"what is in {self.folder} differs from what was asked for:\n  "
-            + "\n  ".join(shown)
-            + "\nUndo the change, choose another folder, or pass --overwrite to redo it."
-        )
+    def refusal(self, differences: list[str], advice: str = _OVERWRITE) -> RedistillError:
+        shown = differences[:12]
+        if len(differences) > 12:
+            shown.append(f"and {len(differences) - 12} more")
+        lines = "\n  ".join(shown)
+        return RedistillError(f"what is in {self.folder} differs from what was asked for:\n  {lines}\n{advice}")
 
     def is_finished(self, deep: bool = False) -> bool:
         """Whether the manifest is for `spec`, and its files match it: in size or, if `deep`, in digest."""
@@ -72,8 +72,11 @@ class Output:
         """Refuse to write over anything that is not ours."""
         if self.folder.exists() and not self.folder.is_dir():
             raise RedistillError(f"{self.folder} is a file, where a folder is needed. Choose another dir.")
+        if not self.folder.exists():
+            return
         taken = [name for name in planned if (self.folder / name).exists()]
-        taken += [MANIFEST] * ((self.folder / MANIFEST).exists() and self.manifest() is None)
+        if (self.folder / MANIFEST).exists() and self.manifest() is None:
+            taken.append(MANIFEST)
         if theirs := sorted(set(taken) - self.ours()):
             raise RedistillError(
                 f"{self.folder} holds files that redistill did not write, and would be written over: "

@@ -14,12 +14,20 @@ class Report(BaseModel):
     """Percent, at the last epoch. None without validation images."""
     top5: float | None
     val_images: int
+    per_class: dict[str, float] | None = None
+    """Top-1 for each class that has validation images. Like the next two, None in a report that has no such figure."""
+    balanced_top1: float | None = None
+    """The mean of `per_class`, in which a rare class counts as much as a common one."""
+    val_overlap: int | None = None
+    """How many validation images are among those that the teacher, the images or the student were made from."""
     model: str
     classes: list[str]
     """The name of each of the student's outputs."""
     image_size: int
     mean: list[float]
     std: list[float]
+    grey: bool = False
+    """Whether images are made grey, and then repeated for a model of three channels."""
     val_crop: float
     """The share of an image's short side that validation keeps, around its centre."""
     labels: str

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from redistill.errors import RedistillError
-from redistill.recipe.loading import SAVED_NAME, load_recipe
+from redistill.recipe.loading import load_recipe
+from redistill.recipe.saved import SAVED_NAME
 from redistill.recipe.schema import STAGES
 from redistill.store.manifest import MANIFEST, Manifest, read_manifest
 from redistill.store.output import is_claimed

@@ -10,7 +10,8 @@ from redistill.recipe.schema import Recipe
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
 from redistill.sources.folder import FolderSource
-from redistill.stages.inputs import Inputs
+from redistill.stages.batching import labeller_for
+from redistill.stages.order import read_products
 from redistill.tools.run_folder import RunFolder
 
 
@@ -48,13 +49,14 @@ def verify_logits(outputs: RunFolder, recipe: Recipe) -> None:
     store = LabelStore(outputs.finished["labels"][0])
     layout, preprocessing = store.layout, store.layout.card.preprocessing
     recipe = changed(recipe, {"data.image_size": preprocessing.image_size, "runtime.precision": "fp32"})
-    inputs, runtime = Inputs(recipe), Runtime.start(recipe.runtime)
-    if len(inputs.teachers.card.classes.names) != len(layout.card.classes.names):
+    teacher = read_products(recipe, "recover").require_teacher(recipe)
+    runtime = Runtime.start(recipe.runtime)
+    if len(teacher.card.classes.names) != len(layout.card.classes.names):
         raise RedistillError(f"the recipe's teacher has other classes than the one that made {store.folder}")
     cache = ImageCache(labelled_images(store, outputs.images), preprocessing.channels, 0)
     batches = [store.read(*divmod(number, layout.batches)) for number in sampled(layout.epochs * layout.batches, 8)]
     mismatch = logit_mismatch(
-        batches, cache, preprocessing, inputs.labeller(layout, runtime), runtime.device, store.codec
+        batches, cache, preprocessing, labeller_for(recipe, layout, teacher, runtime), runtime.device, store.codec
     )
     if mismatch > TOLERANCE:
         raise RedistillError(

@@ -1,32 +1,88 @@
-"""Top-1 and top-5 on real images, each counted once whatever the number of ranks."""
+"""Accuracy on real images, overall and for each class, each counted once whatever the number of ranks."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from redistill.batches.cache import ImageCache
 from redistill.batches.planner import CentrePlanner
 from redistill.batches.stream import stream
 from redistill.batches.views import Views
+from redistill.errors import listed
 from redistill.fetcher import BatchKey
 from redistill.models.card import Preprocessing
+from redistill.runtime.console import warn
 from redistill.runtime.context import Runtime
+from redistill.runtime.metrics import Monitor
 from redistill.sources.source import Source
 
 _PIXELS_A_BATCH = {"cpu": 128 * 32 * 32, "cuda": 128 * 224 * 224}
+_MOST_CONFUSED_CLASSES = 1000  # Past this, a confusion matrix has more cells than a screen has pixels.
 
 
-class Scores(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Percentages. They are None without validation images."""
+
     top1: float | None = None
-    """Percent. None without validation images."""
     top5: float | None = None
-    val_images: int = 0
+    classes: Sequence[str] = ()
+    targets: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """int64 [images]: like `predictions`, positions in `classes`."""
+    predictions: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @property
+    def val_images(self) -> int:
+        return len(self.targets)
+
+    @cached_property
+    def per_class(self) -> dict[str, float] | None:
+        """Top-1 of each class that has validation images."""
+        if not self.val_images:
+            return None
+        counts = np.bincount(self.targets)
+        hits = np.bincount(self.targets, self.predictions == self.targets)
+        return {self.classes[at]: round(float(100 * hits[at] / counts[at]), 4) for at in np.flatnonzero(counts)}
+
+    @property
+    def balanced_top1(self) -> float | None:
+        return None if self.per_class is None else round(statistics.fmean(self.per_class.values()), 4)
+
+    def log(self, monitor: Monitor) -> None:
+        if self.top1 is None or self.top5 is None or self.balanced_top1 is None:
+            return
+        monitor.numbers(top1=self.top1, top5=self.top5, balanced_top1=self.balanced_top1)
+        if (count := len(self.classes)) <= _MOST_CONFUSED_CLASSES:
+            pairs = np.bincount(self.targets * count + self.predictions, minlength=count**2)
+            monitor.confusion(pairs.reshape(count, count), self.classes)
+
+    def warn_of_hidden_failures(self, network: str) -> None:
+        """Say what the mean does not show."""
+        if self.per_class is None:
+            return
+        never = [self.classes[at] for at in np.setdiff1d(self.targets, self.predictions)]
+        wrong = sorted({name for name, score in self.per_class.items() if score == 0} - set(never))
+        problems = []
+        if never:
+            problems.append(f"never predicts {len(never)} of {len(self.per_class)} classes: {listed(never)}")
+        if wrong:
+            problems.append(f"gets no image right of {listed(wrong)}")
+        if problems:
+            warn(
+                f"the {network} {', and '.join(problems)}. Its balanced accuracy is {self.balanced_top1:.1f} %. "
+                "If those classes have few images, set squeeze.balance=true."
+            )
 
 
 def centre_share(val_crop: float | str, image_size: int) -> float:
     """ImageNet's "resize to 256, crop 224" for large images. Small ones are used whole."""
-    return (0.875 if image_size >= 128 else 1.0) if isinstance(val_crop, str) else val_crop
+    if not isinstance(val_crop, str):
+        return val_crop
+    return 0.875 if image_size >= 128 else 1.0
 
 
 class Validation:
@@ -34,7 +90,9 @@ class Validation:
         self, source: Source, preprocessing: Preprocessing, val_crop: float | str, cache_bytes: int, runtime: Runtime
     ) -> None:
         """`source.targets` are the network's column numbers."""
-        self._runtime, self._views = runtime, None
+        self._runtime = runtime
+        self._classes = source.classes
+        self._views = None
         mine = torch.arange(len(source))[runtime.ranks.rank :: runtime.ranks.size].numpy()
         if len(mine):
             source, side = source.subset(mine), preprocessing.image_size
@@ -45,12 +103,13 @@ class Validation:
 
     @torch.no_grad()
     def __call__(self, network: Callable[[torch.Tensor], torch.Tensor]) -> Scores:
-        counts, images = torch.zeros(2, dtype=torch.int64, device=self._runtime.device), 0
+        # A row for each image: its class, then the network's five likeliest.
+        rows = [torch.zeros(0, 1 + min(5, len(self._classes)), dtype=torch.int64, device=self._runtime.device)]
         if self._views is not None:
             for batch in stream(self._views, [BatchKey(0, n) for n in range(self._planner.batches)], self._runtime):
-                logits = network(batch.images)
-                hits = logits.topk(min(5, logits.shape[1])).indices == batch.targets[:, None]
-                counts += torch.stack([hits[:, 0].sum(), hits.sum()])
-                images += len(batch)
-        top1, top5, total = self._runtime.ranks.total(torch.tensor([*counts.tolist(), images])).tolist()
-        return Scores(round(100 * top1 / total, 4), round(100 * top5 / total, 4), int(total))
+                likeliest = network(batch.images).topk(min(5, len(self._classes))).indices
+                rows.append(torch.cat([batch.targets[:, None], likeliest], dim=1))
+        table = np.concatenate(self._runtime.ranks.gather(torch.cat(rows).cpu().numpy()))
+        hits = table[:, 1:] == table[:, :1]
+        top1, top5 = (round(100 * int(count) / len(table), 4) for count in (hits[:, 0].sum(), hits.sum()))
+        return Scores(top1, top5, self._classes, targets=table[:, 0], predictions=table[:, 1])

@@ -11,7 +11,7 @@ from redistill.recipe.loading import changed
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
-from redistill.stages.inputs import Inputs
+from redistill.stages.order import read_products
 from redistill.upstream.importing import Checker, import_labels
 from redistill.upstream.label_folders import UpstreamLabels, is_upstream_folder
 
@@ -20,11 +20,11 @@ _UPSTREAM_EPOCHS, _UPSTREAM_SIZE, _UPSTREAM_SEED = 300, 224, 42
 
 def checker_of(recipe: Recipe, image_size: int) -> Checker:
     recipe = changed(recipe, {"data.image_size": image_size, "runtime.precision": "fp32"})
-    teachers, runtime = Inputs(recipe).teachers, Runtime.start(recipe.runtime)
-    teacher = Labeller(
-        teachers.load(), teachers.card.preprocessing, runtime, train_mode=recipe.relabel.teacher_mode == "train"
-    )
-    return Checker(teachers.card, teacher, runtime.device)
+    teacher = read_products(recipe, "recover").require_teacher(recipe)
+    runtime = Runtime.start(recipe.runtime)
+    train_mode = recipe.relabel.teacher_mode == "train"
+    labeller = Labeller(teacher.load(), teacher.card.preprocessing, runtime, train_mode=train_mode)
+    return Checker(teacher.card, labeller, runtime.device)
 
 
 def with_converted_labels(recipe: Recipe, flags: dict[str, Any], options: argparse.Namespace) -> Recipe | None:

@@ -1,4 +1,4 @@
-"""Where recover's images start: noise, real images, or the teacher's choice of real patches."""
+"""The real training images, as starts and losses ask for them."""
 
 from collections.abc import Iterator
 
@@ -8,17 +8,11 @@ import torch.nn.functional as F
 
 from redistill.batches.planner import centre_crops, resized_crops
 from redistill.batches.render import crop_one
-from redistill.methods import schedules
-from redistill.methods.groups import Group
 from redistill.models.card import Preprocessing
-from redistill.models.frozen import Labeller
-from redistill.recipe.schema import Recover
 from redistill.runtime.context import to_device
 from redistill.runtime.randomness import random_state
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
-
-_IMAGES_A_CALL = 32
 
 
 class RealImages:
@@ -28,11 +22,18 @@ class RealImages:
         self, source: Source, indices: list[int], preprocessing: Preprocessing, seed: int, device: torch.device
     ) -> None:
         """`indices`: the teacher's index of each of the source's classes."""
-        self._source, self._seed, self._device, self.preprocessing = source, seed, device, preprocessing
+        self.preprocessing = preprocessing
+        self._source = source
+        self._seed = seed
+        self._device = device
         self._members = dict(zip(indices, members_by_class(source), strict=True))
         self._mean, self._std = preprocessing.tensors(device)
 
+    def has(self, index: int) -> bool:
+        return len(self._members.get(index, ())) > 0
+
     def shuffled(self, index: int) -> np.ndarray:
+        """The numbers of one class's images, in an order that depends on the seed alone."""
         return random_state(self._seed, "real", index).permutation(self._members[index])
 
     def centres(self, images: np.ndarray) -> np.ndarray:
@@ -55,48 +56,6 @@ class RealImages:
 
     def in_batches(self, crops: np.ndarray, side: int, rows: int) -> Iterator[torch.Tensor]:
         return (self.cut(crops[start : start + rows], side) for start in range(0, len(crops), rows))
-
-
-def select_patches(real: RealImages, index: int, teacher: Labeller, settings: Recover, seed: int) -> np.ndarray:
-    """RDED's selection for one class: each candidate image's easiest crop, easiest first."""
-    size, each = real.preprocessing.image_size, settings.candidate_crops
-    side = size // schedules.tiles(settings, size)
-    crops = real.squares(real.shuffled(index)[: settings.candidates], each, random_state(seed, "patches", index))
-    before = (size - side) // 2
-    padded = (
-        F.pad(patches, (before, size - side - before) * 2)
-        for patches in real.in_batches(crops, side, _IMAGES_A_CALL * each)
-    )
-    losses = (
-        torch.cat([-teacher(patches).log_softmax(dim=1)[:, index] for patches in padded])
-        .cpu()
-        .numpy()
-        .reshape(-1, each)
-    )
-    best = np.arange(len(losses)) * each + losses.argmin(axis=1)
-    return crops[best[losses.min(axis=1).argsort(kind="stable")]]
-
-
-def noise_start(group: Group, preprocessing: Preprocessing, seed: int, device: torch.device) -> torch.Tensor:
-    shape = (preprocessing.channels, preprocessing.image_size, preprocessing.image_size)
-    noise = [random_state(seed, "noise", *member).standard_normal(shape) for member in group.members()]
-    return to_device(np.stack(noise).astype(np.float32), device)
-
-
-def real_start(group: Group, real: RealImages) -> torch.Tensor:
-    orders = {index: real.shuffled(index) for index in group.classes}
-    images = np.array([orders[index].take(slot, mode="wrap") for index, slot in group.members()])
-    return real.cut(real.centres(images), real.preprocessing.image_size)
-
-
-def patch_start(group: Group, real: RealImages, patches: dict[int, np.ndarray], tiles: int) -> torch.Tensor:
-    """Slot s tiles the patches from s * tiles² on, so a larger IPC leaves the earlier images as they were."""
-    size, each = real.preprocessing.image_size, tiles**2
-    crops = [
-        patches[index].take(range(slot * each, (slot + 1) * each), 0, mode="wrap") for index, slot in group.members()
-    ]
-    grid = real.cut(np.concatenate(crops), size // tiles).unflatten(0, (-1, tiles, tiles))
-    return resized(grid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3), size)
 
 
 def resized(images: torch.Tensor, side: int) -> torch.Tensor:

@@ -1,0 +1,69 @@
+"""Which images are made together. That shapes the result, so it never depends on the number of ranks."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from redistill.methods.registry import LOSSES
+from redistill.models.card import Classes
+from redistill.recipe.schema import Recover
+
+_SAFE_FOLDER = re.compile(r"[^./\\:*?\"<>|\0_@$][^/\\:*?\"<>|\0]{0,79}(?<![. ])")
+_FILE_NAME = re.compile(r"class\d+_id(\d+)\.\w+$")
+
+
+class GroupKey(NamedTuple):
+    classes: tuple[int, ...]
+    slots: range
+    """Slot s is the s-th image of its class."""
+
+    def members(self) -> list[tuple[int, int]]:
+        """Each row's class and slot."""
+        return [(index, slot) for slot in self.slots for index in self.classes]
+
+    @property
+    def rows(self) -> int:
+        return len(self.classes) * len(self.slots)
+
+    @property
+    def name(self) -> str:
+        return f"{self.classes[0]}-{self.slots.start}"
+
+
+def make_groups(settings: Recover, classes: Sequence[int], ipc: int, side: int) -> list[GroupKey]:
+    """Consecutive classes at one slot, as in SRe2L, or at several if a group has room.
+
+    Groups of the same classes come one after another, so that what is learnt of a class is computed once.
+    """
+    width = 1
+    if settings.optimise:
+        most = LOSSES[settings.loss].needs(settings, side).classes_together or len(classes)
+        width = min(settings.batch_size, len(classes), most)
+    depth = settings.batch_size // width
+    first = settings.ipc_start or 0
+    return [
+        GroupKey(tuple(classes[start : start + width]), range(max(slot, first), min(slot + depth, ipc)))
+        for start in range(0, len(classes), width)
+        for slot in range(first - first % depth, ipc, depth)
+    ]
+
+
+def class_folders(settings: Recover, classes: Classes) -> list[str]:
+    """A folder name for each of the teacher's classes. Numbers stand in for names that a file system would not keep."""
+    if settings.folders == "upstream":
+        return [f"new{index:03d}" for index in range(len(classes.names))]
+    distinct = len({name.casefold() for name in classes.names}) == len(classes.names)
+    if distinct and all(map(_SAFE_FOLDER.fullmatch, classes.names)):
+        return list(classes.names)
+    return list(Classes.numbered(len(classes.names)).names)
+
+
+def file_names(settings: Recover, folders: Sequence[str], group: GroupKey) -> list[str]:
+    extension = "jpg" if settings.format == "jpeg" else settings.format
+    return [f"{folders[index]}/class{index:03d}_id{slot:03d}.{extension}" for index, slot in group.members()]
+
+
+def slots_of(names: Sequence[str]) -> range:
+    """The slots that files of `file_names` span."""
+    slots = [int(match[1]) for name in names if (match := _FILE_NAME.search(name))]
+    return range(min(slots, default=0), max(slots, default=-1) + 1)

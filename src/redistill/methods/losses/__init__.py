@@ -1,0 +1,1 @@
+"""What recover minimises. Each loss takes a `Group`, and gives a function of its views."""

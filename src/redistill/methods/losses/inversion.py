@@ -1,0 +1,108 @@
+"""SRe2L's loss: the teacher's cross-entropy, its BatchNorm statistics, and priors."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from redistill.methods.group import Group
+from redistill.methods.registry import Needs, register_loss
+from redistill.methods.teacher import RecoverTeacher
+from redistill.models.statistics import Moments
+from redistill.recipe.schema import Recover
+
+_AUTO_WEIGHT = 10.0
+_VARIANCE_FLOOR = 1e-3  # As a share of the layer's mean, so that a dead channel does not outweigh the others.
+_KEYS = ("r_bn", "first_bn_multiplier", "tv_l2", "l2_scale", "statistics")
+
+
+def _needs(settings: Recover, side: int) -> Needs:
+    by_class = settings.statistics == "class"
+    return Needs(
+        real_images=by_class,
+        batchnorm=settings.r_bn != 0,
+        classes_together=1 if by_class else None,
+        passes=int(by_class),
+        keys=_KEYS,
+    )
+
+
+@register_loss("inversion", needs=_needs)
+def inversion(group: Group) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
+    """cross-entropy + r_bn · Σ_layers (‖mean − wanted mean‖₂ + ‖variance − wanted variance‖₂) + priors"""
+    teacher = group.teacher
+    wanted = teacher.observed.running()
+    if group.settings.statistics == "class" and wanted.means:
+        wanted = teacher.remembered("class moments", group.classes, lambda: class_moments(group))
+    terms = teacher.compiled(_terms)
+    return lambda views: terms(views, group.targets, wanted, teacher, group.settings)
+
+
+def _terms(
+    views: torch.Tensor, targets: torch.Tensor, wanted: Moments, teacher: RecoverTeacher, settings: Recover
+) -> dict[str, torch.Tensor]:
+    logits, seen = teacher.with_moments(views)
+    terms = {"cross_entropy": F.cross_entropy(logits, targets)}
+    if seen.means and settings.r_bn == "auto":
+        terms["statistics"] = _AUTO_WEIGHT * standardised_distance(seen, wanted, settings.first_bn_multiplier)
+    elif seen.means:
+        terms["statistics"] = settings.r_bn * statistics_distance(seen, wanted, settings.first_bn_multiplier)
+    if settings.tv_l2:
+        terms["total_variation"] = settings.tv_l2 * total_variation(views)
+    if settings.l2_scale:
+        terms["l2"] = settings.l2_scale * torch.linalg.vector_norm(views, dim=(1, 2, 3)).mean()
+    return terms
+
+
+def statistics_distance(seen: Moments, wanted: Moments, first_weight: float) -> torch.Tensor:
+    """The sum over layers of ‖mean − wanted mean‖₂ + ‖variance − wanted variance‖₂."""
+
+    def norms(ones: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.stack([torch.linalg.vector_norm(one - other) for one, other in zip(ones, others, strict=True)])
+
+    layers = norms(seen.means, wanted.means) + norms(seen.variances, wanted.variances)
+    return first_weight * layers[0] + layers[1:].sum()
+
+
+def standardised_distance(seen: Moments, wanted: Moments, first_weight: float) -> torch.Tensor:
+    """The weighted mean over layers of rms((mean − wanted) / wanted std) + rms((variance − wanted) / wanted variance).
+
+    Scaling a convolution changes nothing after its BatchNorm, and it changes nothing here.
+    """
+    layers = []
+    for mean, variance, wanted_mean, wanted_variance in zip(*seen, *wanted, strict=True):
+        unit = wanted_variance + _VARIANCE_FLOOR * wanted_variance.mean() + 1e-12
+        of_means = torch.linalg.vector_norm((mean - wanted_mean) * unit.rsqrt())
+        of_variances = torch.linalg.vector_norm((variance - wanted_variance) / unit)
+        layers.append((of_means + of_variances) / len(mean) ** 0.5)
+    return (first_weight * layers[0] + sum(layers[1:])) / (first_weight + len(layers) - 1 or 1)
+
+
+def total_variation(x: torch.Tensor) -> torch.Tensor:
+    """The L2 norms of the batch's horizontal, vertical and two diagonal differences, summed."""
+    pairs = [
+        (x[..., :, :-1], x[..., :, 1:]),
+        (x[..., :-1, :], x[..., 1:, :]),
+        (x[..., 1:, :-1], x[..., :-1, 1:]),
+        (x[..., :-1, :-1], x[..., 1:, 1:]),
+    ]
+    return torch.stack([torch.linalg.vector_norm(one - other) for one, other in pairs]).sum()
+
+
+@torch.no_grad()
+def class_moments(group: Group) -> Moments:
+    """LPLD's statistics: those of all the real images of the group's one class together, in one pass over them."""
+    real = group.bench.real
+    crops = real.centres(np.sort(real.shuffled(group.classes[0])))
+    means, squares = [], []
+    for images in real.in_batches(crops, group.shape[-1], group.settings.batch_size):
+        seen = group.teacher.with_moments(images)[1]
+        share = len(images) / len(crops)
+        mean = torch.cat(seen.means).double()
+        means.append(share * mean)
+        squares.append(share * (torch.cat(seen.variances) + mean.square()))
+    mean = torch.stack(means).sum(0)
+    variance = torch.stack(squares).sum(0) - mean.square()
+    widths = [len(layer) for layer in seen.means]
+    return Moments(list(mean.float().split(widths)), list(variance.float().split(widths)))

@@ -1,0 +1,1 @@
+"""Where recover's images start. Each start takes a `Group`, and gives its normalised images."""

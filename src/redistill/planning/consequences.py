@@ -1,0 +1,133 @@
+"""What a command does to the rest of its run, so that the saved recipe goes on describing what is on disk."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from redistill.errors import RedistillError, listed
+from redistill.planning.decisions import Decision, Decisions
+from redistill.planning.recorded import used_manifest
+from redistill.recipe.saved import SAVED_NAME
+from redistill.recipe.saving import may_replace, saved_recipe
+from redistill.recipe.schema import STAGES, Recipe
+from redistill.runtime.console import notice, warn
+from redistill.stages.order import ORDER
+from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.output import Output
+from redistill.store.places import is_output, is_same, owner_of
+
+_INPUT_KEYS = ("data.", "teacher.", "squeeze.init", "squeeze.dir", "recover.dir", "recover.classes")
+
+
+@dataclass
+class Consequences:
+    recipes: dict[Path, Recipe] = field(default_factory=dict)
+    """To save."""
+    stale: list[Output] = field(default_factory=list)
+    """Later stages that --overwrite clears."""
+
+
+def consequences_of(decisions: Decisions) -> Consequences:
+    """The run's recipe follows the command up to the last stage that runs in the run's own folder for it.
+
+    A stage that is sent to another folder keeps its recipe there.
+    """
+    recipe, found = decisions.recipe, Consequences()
+    own_file = recipe.run_dir / SAVED_NAME
+    saved = saved_recipe(recipe.run_dir)
+    running = [decision for decision, _ in decisions.jobs]
+    if saved is None:
+        found.recipes[own_file] = recipe
+    else:
+        at_home = [d for d in running if is_same(recipe.folder(d.stage.name), saved.folder(d.stage.name))]
+        _check_kept_stages(decisions, saved, must_agree=bool(at_home) or not running)
+        if at_home:
+            found.recipes[own_file] = _with_later_stages(decisions, at_home[-1], saved, found.stale)
+        for decision in running:
+            if decision not in at_home:
+                folder = recipe.folder(decision.stage.name)
+                found.recipes[folder / SAVED_NAME] = _from_anywhere(recipe, folder)
+        _tell_of_later_settings(decisions, saved, found)
+
+    for file in [file for file in found.recipes if not running or not may_replace(file)]:
+        unsaved = found.recipes.pop(file)
+        if running and (saved is None or unsaved.flat() != saved.flat()):
+            notice(f"{file} is your own, so this command's settings are not saved. Give them again with each command.")
+    return found
+
+
+def _from_anywhere(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe as one kept in `folder` must state it: with the place of every stage."""
+    sections = {stage: getattr(recipe, stage).model_copy(update={"dir": recipe.folder(stage)}) for stage in STAGES}
+    return recipe.model_copy(update={"run_dir": folder, **sections})
+
+
+def _is_own(folder: Path, run_dir: Path) -> bool:
+    owner = owner_of(folder)
+    return owner is not None and is_same(owner, run_dir)
+
+
+def _check_kept_stages(decisions: Decisions, saved: Recipe, must_agree: bool) -> None:
+    """Other real images or another teacher do not reach a stage that is used as it is."""
+    recipe = decisions.recipe
+    then, now = saved.flat(), recipe.flat()
+    keys = [key for key in now if key.startswith(_INPUT_KEYS) and now[key] != then[key]]
+    for decision in decisions.stages if keys else []:
+        stage, folder = decision.stage, recipe.folder(decision.stage.name)
+        if decision.output or not used_manifest(recipe, stage) or not _is_own(folder, recipe.run_dir):
+            continue
+        differences = []
+        with suppress(RedistillError):  # What it was made from need not be on this machine.
+            if stage.unneeded(recipe, decision.before, False) is None:
+                differences = stage.status(recipe, decision.before, False).output.differences()
+        if not differences:
+            continue
+        changes = listed([f"{key} (was {then[key]}, is now {now[key]})" for key in keys])
+        problem = f"this command uses {folder} as it is, but changes {changes}, and {differences[0]}"
+        if must_agree:
+            raise RedistillError(f"{problem}. Undo the change, or send the stage to another folder with its `dir`.")
+        notice(problem)
+
+
+def _with_later_stages(decisions: Decisions, last: Decision, saved: Recipe, stale: list[Output]) -> Recipe:
+    """The run's recipe. A later stage keeps its saved settings, unless it is cleared, which adds it to `stale`."""
+    recipe, products = decisions.recipe, last.after
+    later = list(ORDER.values())[list(ORDER).index(last.stage.name) + 1 :]
+    kept = {stage.name: getattr(saved, stage.name) for stage in later if is_output(saved.folder(stage.name))}
+    own = recipe.model_copy(update=kept)
+    follows_stale = False
+    for stage in later:
+        folder = own.folder(stage.name)
+        manifest = read_manifest(folder / MANIFEST)
+        try:
+            if stage.name not in kept or stage.unneeded(own, products, False):
+                products = stage.read(own, products)
+                continue
+            if not stage.status(own, products, False).differences:
+                products = stage.read(own, products)
+                continue
+        except RedistillError:
+            if manifest is None or not (follows_stale or last.redo):
+                continue
+        follows_stale = True
+        record = manifest or read_manifest(folder / ".progress.json")
+        if decisions.overwrite and record and _is_own(folder, recipe.run_dir):
+            stale.append(Output(folder, record.spec))
+            notice(f"{folder} was made from what is redone, so --overwrite clears it too")
+            if is_same(folder, recipe.folder(stage.name)):
+                own = own.model_copy(update={stage.name: getattr(recipe, stage.name)})
+        else:
+            warn(
+                f"{folder} is left as it is, but is out of date after this command. "
+                "`redistill run --overwrite` redoes it."
+            )
+    return own
+
+
+def _tell_of_later_settings(decisions: Decisions, saved: Recipe, found: Consequences) -> None:
+    recipe = decisions.recipe
+    later = list(STAGES)[len(decisions.stages) :]
+    now, kept = recipe.flat(), found.recipes.get(recipe.run_dir / SAVED_NAME, saved).flat()
+    for key in sorted(recipe.stated.in_command):
+        if key.split(".")[0] in later and now[key] != kept[key]:
+            notice(f"{key} has no effect on this command, and the saved recipe keeps {kept[key]}")

@@ -1,0 +1,161 @@
+"""A stage that is used as it is cannot be changed by a recipe. So the recipe takes on what its manifest records.
+
+A value on the command line that contradicts the record is refused.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from redistill.errors import RedistillError, listed
+from redistill.labels.store import Layout
+from redistill.methods.grouping import slots_of
+from redistill.models.card import Card
+from redistill.recipe.loading import changed
+from redistill.recipe.schema import ADDED_LATER, DEFAULTS, STAGES, Recipe
+from redistill.runtime.console import notice
+from redistill.sources.split import Split
+from redistill.stages.origins import Origin, origin_of_weights, origins_of
+from redistill.stages.stage import Stage
+from redistill.stages.teachers import TeacherDetails
+from redistill.store.manifest import MANIFEST, Manifest, read_manifest
+from redistill.store.places import other_owner
+
+_SKIP = "data.skip_unreadable"
+
+
+def used_manifest(recipe: Recipe, stage: Stage) -> Manifest | None:
+    manifest = read_manifest(recipe.folder(stage.name) / MANIFEST) if stage.is_read(recipe) else None
+    return manifest if manifest and manifest.spec.kind == STAGES[stage.name] else None
+
+
+def with_recorded_split(
+    recipe: Recipe, split: Split, stages: Sequence[Stage], names: Sequence[str], overwrite: bool
+) -> tuple[Recipe, Split]:
+    """Hold out the images that were held out when the teacher and the images were made."""
+    origins = origin_of_weights(recipe.teacher.weights)
+    for stage in stages:
+        folder = recipe.folder(stage.name)
+        for origin in origins_of(manifest.spec, folder) if (manifest := used_manifest(recipe, stage)) else []:
+            may_be_redone = overwrite and not other_owner(folder, recipe.run_dir)
+            same_draw = (origin.holdout, origin.seed) == (recipe.data.holdout, recipe.split_seed)
+            # A stage that was asked for with another draw is stale, and is refused or redone as such.
+            if stage.name not in names or (same_draw and not may_be_redone):
+                origins.append(origin)
+    origin = next((origin for origin in reversed(origins) if origin.holdout and _is_of(origin, split)), None)
+    if origin is None:
+        return recipe, split
+
+    changes: dict[str, Any] = {}
+    if origin.holdout != recipe.data.holdout:
+        changes["data.holdout"] = origin.holdout
+    if origin.seed != recipe.split_seed:
+        changes["data.split_seed"] = origin.seed
+    if split.listed_val is not None and not recipe.data.always_hold_out:
+        changes["data.always_hold_out"] = True
+    if not changes:
+        return recipe, split
+    _refuse_contradictions(recipe, changes, origin.folder)
+    notice(
+        f"the held-out images stay those that {origin.folder} was made without: {origin.holdout}, seed {origin.seed}"
+    )
+    recipe = changed(recipe, changes)
+    return recipe, Split(recipe.data, recipe.split_seed)
+
+
+def _is_of(origin: Origin, split: Split) -> bool:
+    with suppress(RedistillError):  # A stage that needs the real images will say what is wrong with them.
+        return origin.fingerprint == split.fingerprint
+    return False
+
+
+def with_recorded_settings(recipe: Recipe, stage: Stage) -> Recipe:
+    if (manifest := used_manifest(recipe, stage)) is None:
+        return recipe
+    folder, values = recipe.folder(stage.name), recipe.flat()
+    recorded = _recorded_settings(manifest, recipe, stage.name)
+    seed = recorded.pop("seed", recipe.seed_of(stage.name))
+    if seed != recipe.seed_of(stage.name):
+        recorded[f"{stage.name}.seed"] = seed
+    if values[_SKIP]:  # Leave to skip changes nothing that finished without it.
+        recorded.pop(_SKIP, None)
+    actual = _actual_values(manifest, recipe, stage.name)
+    _refuse_contradictions(recipe, recorded | actual, folder)
+
+    different = {key: value for key, value in recorded.items() if not _same(values[key], value)}
+    stated = [key for key in different if key in recipe.stated.anywhere and not _same(values[key], actual.get(key))]
+    stated = [key for key in stated if key != "recover.ipc_start"]
+    if stated:
+        pairs = [f"{key} {json.dumps(different[key])}, not {json.dumps(values[key])}" for key in stated]
+        notice(f"{folder} is used as it is, and was made with {listed(pairs)}")
+    theirs = different.get("relabel.temperature")
+    if theirs not in (None, recipe.train.temperature):
+        notice(
+            f"the labels in {folder} record a temperature of {theirs:g}, but train.temperature is "
+            f"{recipe.train.temperature:g}. To train as their author did, set train.temperature={theirs:g}."
+        )
+    return changed(recipe, recorded) if different else recipe
+
+
+def _recorded_settings(manifest: Manifest, recipe: Recipe, stage: str) -> dict[str, Any]:
+    spec = manifest.spec
+    recorded = {key: DEFAULTS[key] for key in ADDED_LATER if key.startswith(f"{stage}.")} | spec.settings | spec.extent
+    if spec.kind == "images" and not spec.extent:  # Jobs that each made some slots.
+        slots = slots_of(list(manifest.files))
+        recorded |= {"recover.ipc_start": slots.start, "recover.ipc": max(slots.stop, 1)}
+    elif spec.kind == "images":
+        recorded["recover.ipc_start"] = None
+    elif spec.kind == "labels" and "relabel.mix" not in recorded:  # Imported.
+        layout = manifest.details_as(Layout, recipe.folder(stage))
+        recorded |= {"relabel.epochs": layout.epochs, "relabel.mix": layout.mix}
+        if min(recipe.relabel.batch_size, layout.views) != layout.batch_size:
+            recorded["relabel.batch_size"] = layout.batch_size
+    return {key: value for key, value in recorded.items() if key in DEFAULTS}
+
+
+def _actual_values(manifest: Manifest, recipe: Recipe, stage: str) -> dict[str, Any]:
+    """What each `auto` turned out to be, for those keys that the recipe does not leave at auto."""
+    card: Card
+    if manifest.spec.kind == "teacher":
+        card = manifest.details_as(TeacherDetails, recipe.folder(stage)).card
+    elif manifest.spec.kind == "labels":
+        card = manifest.details_as(Layout, recipe.folder(stage)).card
+    else:
+        return {}
+    values = recipe.flat()
+    actual = {"data.image_size": card.preprocessing.image_size}
+    for name in ("mean", "std"):
+        channels = list(getattr(card.preprocessing, name))
+        one_for_all = len(values[f"data.{name}"]) == len(set(channels)) == 1
+        actual[f"data.{name}"] = channels[:1] if one_for_all else channels  # type: ignore[assignment]
+    stated: dict[str, Any] = {key: value for key, value in actual.items() if values[key] != "auto"}
+    return stated if card.model == "unknown" else stated | {"teacher.model": card.model}
+
+
+def _same(given: Any, recorded: Any) -> bool:
+    """Options are text until their plug-in reads them, and a record also holds those that were left out."""
+    if isinstance(given, dict) and isinstance(recorded, dict):
+        return all(key in recorded and _same(value, recorded[key]) for key, value in given.items())
+    if isinstance(given, list) and isinstance(recorded, list):
+        return len(given) == len(recorded) and all(map(_same, given, recorded))
+    if isinstance(given, str) and isinstance(recorded, bool):
+        return (given.lower() in ("true", "yes", "on", "1")) == recorded
+    if isinstance(given, str) and isinstance(recorded, int | float):
+        with suppress(ValueError):
+            return float(given) == recorded
+    return bool(given == recorded)
+
+
+def _refuse_contradictions(recipe: Recipe, recorded: dict[str, Any], folder: object) -> None:
+    values = recipe.flat()
+    lines = [
+        f"{key} is {json.dumps(values[key])}, but {folder} was made with {json.dumps(value)}"
+        for key, value in recorded.items()
+        if key in recipe.stated.in_command and not _same(values[key], value)
+    ]
+    if lines:
+        raise RedistillError(
+            "; ".join(lines) + ". This command uses that folder as it is. Leave the setting out, or use it with "
+            "`redistill run` in a new run folder."
+        )

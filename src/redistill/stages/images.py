@@ -1,0 +1,198 @@
+"""The distilled images, as later stages know them: those that recover will make, or those in a folder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from redistill.batches.cache import decoded_bytes
+from redistill.errors import RedistillError, listed
+from redistill.labels.store import LabelStore, Layout, read_catalog
+from redistill.models.card import Card, Classes
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import warn
+from redistill.sources.folder import FolderSource
+from redistill.sources.listing import has_images
+from redistill.sources.source import Source
+from redistill.sources.split import Split
+from redistill.stages.origins import Origin, origins_of
+from redistill.stages.teachers import TeacherInfo
+from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest
+from redistill.store.places import is_output, is_same
+
+
+def are_given(folder: Path) -> bool:
+    """Whether it is an image folder of the user's, which is only read."""
+    return not is_output(folder) and has_images(folder)
+
+
+class ImagesInfo(ABC):
+    folder: Path
+    spec: Spec | None
+    """None for the user's own images."""
+    identity: str
+    count: int
+    skipped: Sequence[str] = ()
+    """The files in the folder that are not used."""
+    chosen_classes: bool
+    """Whether `recover.classes` picked the classes."""
+
+    @abstractmethod
+    def classes_for(self, card: Card) -> tuple[Classes, list[int]]:
+        """The card's classes, with names if it had none and these images give them, and the indices of those here."""
+
+    @abstractmethod
+    def extremes(self, side: int, exact: bool) -> tuple[int, int]:
+        """The longest side of any image, and the bytes of all their names. Unless `exact`, the side is a guess."""
+
+    @abstractmethod
+    def decoded_bytes(self, card: Card) -> int: ...
+
+    @abstractmethod
+    def open(self) -> FolderSource: ...
+
+    def origins(self) -> list[Origin]:
+        return [] if self.spec is None else origins_of(self.spec, self.folder)
+
+    def given(self, without: Sequence[str] | None = None) -> list[Source]:
+        """The images, if they are the user's own, which may be real ones. `without` takes the place of `skipped`."""
+        return []
+
+    def changes_since(self, labels: Path, manifest: Manifest) -> list[str]:
+        """How they differ from those that a label store was made for."""
+        return []
+
+    def require_labelled_by(self, store: LabelStore) -> None:
+        """Refuse if they differ."""
+        return None
+
+
+class PlannedImages(ImagesInfo):
+    def __init__(self, folder: Path, spec: Spec, classes: list[int], count: int) -> None:
+        self.folder = folder
+        self.spec = spec
+        self.identity = spec.identity
+        self.count = count
+        self.chosen_classes = spec.settings["recover.classes"] is not None
+        self._classes = classes
+
+    def classes_for(self, card: Card) -> tuple[Classes, list[int]]:
+        return card.classes, self._classes
+
+    def extremes(self, side: int, exact: bool) -> tuple[int, int]:
+        return side, 30 * self.count
+
+    def decoded_bytes(self, card: Card) -> int:
+        return self.count * card.preprocessing.channels * card.preprocessing.image_size**2
+
+    def open(self) -> FolderSource:
+        return FolderSource(self.folder)
+
+
+class FolderImages(ImagesInfo):
+    """The folder is listed, and its images are read, only when a stage asks."""
+
+    def __init__(self, recipe: Recipe, split: Split, teacher: TeacherInfo | None) -> None:
+        self.folder = recipe.folder("recover")
+        self._manifest = read_manifest(self.folder / MANIFEST)
+        self.spec = self._manifest.spec if self._manifest else None
+        self._recipe = recipe
+        self._split = split
+        self._teacher = teacher
+        chosen = self.spec.settings.get("recover.classes") if self.spec else recipe.recover.classes
+        self.chosen_classes = chosen is not None
+
+    @cached_property
+    def listed(self) -> FolderSource:
+        return FolderSource(self.folder)
+
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
+        """Recover's identity while its folder is as it left it; otherwise the folder's contents."""
+        manifest, images = self._manifest, self.listed
+        as_left = manifest and manifest.spec.extent and set(images.names) == set(manifest.files)
+        if manifest and as_left and not manifest.problems(self.folder, deep=images.is_small):
+            return manifest.spec.identity
+        identity = images.fingerprint()
+        if self._left_out_classes:
+            identity += f" of classes {sorted(self._recipe.recover.classes or ())}"
+        if self._holds_out:
+            identity += f" less {self._split.settings.holdout} with seed {self._split.seed}"
+        return identity
+
+    @cached_property
+    def _left_out_classes(self) -> set[int]:
+        """The positions of the class folders that `recover.classes` leaves out of the user's own images."""
+        chosen, names = self._recipe.recover.classes, self.listed.classes
+        if self.spec or chosen is None:
+            return set()
+        indices = self._teacher.card.classes.indices(names, self.folder) if self._teacher else range(len(names))
+        if absent := sorted(set(chosen) - set(indices)):
+            problem = f"{self.folder} has no images of these of recover.classes: {listed(list(map(str, absent)))}"
+            if len(absent) == len(chosen):
+                raise RedistillError(f"{problem}. Choose classes that it has, or set recover.classes=null.")
+            warn(problem)
+        return {position for position, index in enumerate(indices) if index not in set(chosen)}
+
+    @cached_property
+    def _holds_out(self) -> bool:
+        """Whether these are the real training images, of which the validation images must be left out."""
+        train = self._recipe.data.train
+        if self.spec or train is None or not is_same(train, self.folder) or not self._split.holds_out:
+            return False
+        # Labels or a student that were made from the whole folder stay usable, and their overlap is counted.
+        made = [read_manifest(self._recipe.folder(stage) / MANIFEST) for stage in ("relabel", "train")]
+        return self.listed.fingerprint() not in [manifest.spec.inputs.get("images") for manifest in made if manifest]
+
+    @cached_property
+    def _used(self) -> FolderSource:
+        images = self.listed.readable(self._recipe.data.skip_unreadable)
+        unused = np.isin(images.targets, list(self._left_out_classes))
+        if self._holds_out and (held_out := self._split.held_out):
+            unused |= np.isin(images.positions, held_out.positions)
+        return images.subset(np.flatnonzero(~unused))
+
+    def open(self) -> FolderSource:
+        return self._used
+
+    def given(self, without: Sequence[str] | None = None) -> list[Source]:
+        if self.spec:
+            return []
+        if without is None:
+            return [self._used]
+        unwanted = set(without)
+        return [self.listed.subset(np.flatnonzero([name not in unwanted for name in self.listed.names]))]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self._used)
+
+    @property
+    def skipped(self) -> Sequence[str]:  # type: ignore[override]
+        return self._used.left_out()
+
+    def classes_for(self, card: Card) -> tuple[Classes, list[int]]:
+        names = self.listed.classes
+        indices = card.classes.indices(names, self.listed.where)
+        present = [index for position, index in enumerate(indices) if position not in self._left_out_classes]
+        return card.classes.adopt(names), present
+
+    def extremes(self, side: int, exact: bool) -> tuple[int, int]:
+        longest = int(self._used.shapes(np.arange(self.count)).max()) if exact else side
+        return longest, len(self.listed.names.text)
+
+    def decoded_bytes(self, card: Card) -> int:
+        return decoded_bytes(self.listed, card.preprocessing.channels)
+
+    def changes_since(self, labels: Path, manifest: Manifest) -> list[str]:
+        with suppress(RedistillError):  # A damaged catalog is no change in the images: relabel writes it again.
+            skipped = manifest.details_as(Layout, labels).skipped
+            changes = self.listed.changes(read_catalog(labels, manifest), skipped, deep=self.listed.is_small)
+            return [f"in {self.folder}, {change}" for change in changes]
+        return []
+
+    def require_labelled_by(self, store: LabelStore) -> None:
+        self.listed.as_labelled(store.catalog(), store.layout.skipped, store.folder, deep=self.listed.is_small)

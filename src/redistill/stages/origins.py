@@ -1,0 +1,91 @@
+"""Which real images a teacher or an image set was made from, and how many validation images are among them.
+
+A manifest names the split: the whole set's fingerprint, the share held out, and the seed. The run folder also keeps a
+number for each training image in `splits/`, which still serves when those images have changed or gone.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from redistill.errors import RedistillError
+from redistill.sources.source import Source
+from redistill.sources.split import Split, held_out_rows
+from redistill.store.files import digest_of_json, load_checked, pack_checked, write_whole
+from redistill.store.manifest import MANIFEST, Spec, read_manifest
+
+REAL_IMAGES = "real images"
+_IDENTITY = re.compile(r"(\S+)(?: less (\S+))?(?: with seed (\d+))?")
+
+
+class Origin(NamedTuple):
+    fingerprint: str
+    holdout: float
+    """0 if the whole set was used."""
+    seed: int
+    folder: Path
+    """Of what was made."""
+
+    def record_in(self, run_dir: Path) -> Path:
+        name = digest_of_json([self.fingerprint, self.holdout, self.seed if self.holdout else None])
+        return run_dir / "splits" / f"{name}.safetensors"
+
+
+def origins_of(spec: Spec, folder: Path) -> list[Origin]:
+    """Empty for a stage that used no real images."""
+    if (match := _IDENTITY.fullmatch(spec.inputs.get(REAL_IMAGES, ""))) is None:
+        return []
+    return [Origin(match[1], float(match[2] or 0), int(match[3] or spec.settings.get("seed", 0)), folder)]
+
+
+def origin_of_weights(weights: str | None) -> list[Origin]:
+    """For a file that squeeze wrote, and that still lies beside its manifest."""
+    if weights is None or not os.path.isfile(path := os.path.expanduser(weights)):
+        return []
+    file = Path(path).resolve()
+    with suppress(RedistillError):
+        manifest = read_manifest(file.parent / MANIFEST)
+        if manifest and file.name in manifest.files and not manifest.files[file.name].problem(file, deep=True):
+            return origins_of(manifest.spec, file.parent)
+    return []
+
+
+def record(origin: Origin, split: Split, run_dir: Path) -> None:
+    """`origin` must be that of `split`'s training images."""
+    path = origin.record_in(run_dir)
+    if not path.exists():
+        deep = split.train.is_small
+        notes = {"fingerprint": origin.fingerprint, "holdout": origin.holdout, "seed": origin.seed, "deep": deep}
+        write_whole(path, pack_checked({"contents": torch.from_numpy(split.train.contents(deep))}, notes))
+
+
+def count_overlap(val: Source, origins: Iterable[Origin], others: Sequence[Source], split: Split, run_dir: Path) -> int:
+    """The validation images that are, or are copies of, those of `origins` or `others`."""
+    seen = [(source.contents(source.is_small), source.is_small) for source in others]
+    seen += [found for origin in set(origins) if (found := _contents(origin, split, run_dir))]
+    overlaps = np.zeros(len(val), bool)
+    for contents, deep in seen:
+        overlaps |= np.isin(val.contents(deep), contents)
+    return int(overlaps.sum())
+
+
+def _contents(origin: Origin, split: Split, run_dir: Path) -> tuple[np.ndarray, bool] | None:
+    """From the record or, failing that, from whichever of the recipe's sets they came from."""
+    for path in (origin.record_in(run_dir), origin.record_in(origin.folder.resolve().parent)):
+        if path.is_file() and (found := load_checked(path.read_bytes())):
+            tensors, notes = found
+            return tensors["contents"].numpy(), notes["deep"]
+    for name in ("listed_train", "listed_val"):
+        with suppress(RedistillError):  # The images need not be on this machine.
+            listed = getattr(split, name)
+            if listed is not None and listed.fingerprint() == origin.fingerprint:
+                whole = listed.readable(True) if split.settings.skip_unreadable else listed
+                used = whole.subset(np.flatnonzero(~held_out_rows(whole, origin.holdout, origin.seed)))
+                return used.contents(used.is_small), used.is_small
+    return None

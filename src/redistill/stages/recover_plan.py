@@ -1,0 +1,190 @@
+"""What recover will make, whether it can, and how much of it is there already."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from redistill.errors import RedistillError, listed
+from redistill.methods.grouping import GroupKey, class_folders, file_names, make_groups, slots_of
+from redistill.methods.registry import Needs, chosen_parts, needs_of
+from redistill.models.card import Card
+from redistill.models.folding import find_norms
+from redistill.models.frozen import example_for, frozen
+from redistill.recipe.parts import checked_options
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import notice, warn
+from redistill.sources.decode import require_encoder
+from redistill.sources.listing import has_images
+from redistill.stages.images import FolderImages, PlannedImages, are_given
+from redistill.stages.origins import REAL_IMAGES
+from redistill.stages.products import Products, needs_no_teacher
+from redistill.stages.stage import Job, Status, Work, differences_of, output_for
+from redistill.store.files import digest_of_json
+from redistill.store.manifest import Spec
+from redistill.store.output import Output, is_claimed
+
+_MOST_IMAGES = 2_000_000
+
+
+@dataclass(frozen=True)
+class RecoverJob(Job):
+    card: Card
+    groups: list[GroupKey]
+    folders: list[str]
+    """The folder of each of the teacher's classes."""
+    needs: list[Needs]
+
+    def files_of(self, key: GroupKey) -> list[str]:
+        return file_names(self.recipe.recover, self.folders, key)
+
+    def is_saved(self, key: GroupKey) -> bool:
+        return all((self.output.folder / name).exists() for name in self.files_of(key))
+
+
+def plan(recipe: Recipe, before: Products) -> RecoverJob:
+    settings, teacher = recipe.recover, before.require_teacher(recipe)
+    card, side = teacher.card, teacher.card.preprocessing.image_size
+    output = _output(recipe, before)
+    classes = _classes(recipe, before)
+    groups = make_groups(settings, classes, settings.ipc, side)
+    needs = needs_of(settings, side)
+    folders = class_folders(settings, card.classes)
+    require_encoder(settings.format)
+
+    models, flops = teacher.try_out()
+    example = example_for(card.preprocessing)
+    if any(part.batchnorm for part in needs) and not all(find_norms(frozen(model), example) for model in models):
+        raise RedistillError(
+            f"recover.method {settings.method} matches BatchNorm statistics, but the teacher ({card.model}) has no "
+            "BatchNorm. The methods best, rded and random need none."
+        )
+    real_passes = _check_real_images(recipe, before, classes, needs) if any(n.real_images for n in needs) else 0
+
+    count = sum(key.rows for key in groups)
+    steps = settings.iterations if settings.optimise else 0
+    summary = f"make {count:,} images of {side} px with {settings.method}"
+    if real_passes:
+        summary += f", from {real_passes:,} passes over real images"
+    if steps:
+        summary += f", in {len(groups):,} batches of {steps:,} steps"
+    work = Work(
+        summary=summary,
+        files=lambda: [name for key in groups for name in file_names(settings, folders, key)],
+        disk_bytes=count * card.preprocessing.channels * side**2,
+        cache_bytes=0,
+        flops=2 * float(np.mean(flops)) * count * steps + sum(flops) * real_passes,
+        steps=len(groups) * steps,
+        downloads=teacher.downloads(),
+    )
+    after = replace(before, images=PlannedImages(output.folder, output.spec, classes, count))
+    return RecoverJob(recipe, before, output, work, after, card, groups, folders, needs)
+
+
+def _classes(recipe: Recipe, before: Products) -> list[int]:
+    """The teacher's indices: those chosen, or those of the real data, or all."""
+    teacher, settings = before.require_teacher(recipe), recipe.recover
+    known = teacher.card.classes
+    if settings.classes is not None:
+        classes = sorted(settings.classes)
+        if classes[-1] >= len(known.names):
+            raise RedistillError(
+                f"recover.classes has {classes[-1]}, but the teacher's are 0 to {len(known.names) - 1}"
+            )
+    elif teacher.given and (train := before.split.listed_train):
+        classes = sorted(set(known.indices(train.classes, train.where)))
+    else:
+        classes = list(range(len(known.names)))
+    if (count := len(classes) * (settings.ipc - (settings.ipc_start or 0))) > _MOST_IMAGES:
+        raise RedistillError(
+            f"recover.ipc is {settings.ipc}, which asks for {count:,} images, and the limit of one job is "
+            f"{_MOST_IMAGES:,}. Lower it."
+        )
+    return classes
+
+
+def _check_real_images(recipe: Recipe, before: Products, classes: list[int], needs: list[Needs]) -> int:
+    """Returns how often the teacher will be shown a real image."""
+    known, train = before.require_teacher(recipe).card.classes, before.split.train
+    counts = np.zeros(len(known.names), np.int64)
+    counts[known.indices(train.classes, train.where)] = np.bincount(train.targets, minlength=len(train.classes))
+    if absent := [known.names[index] for index in classes if not counts[index]]:
+        raise RedistillError(f"{train.where} has no images of {listed(absent)}. Add some, or set recover.classes.")
+    passes = {}
+    for part in needs:
+        seen = counts.clip(max=part.candidates or len(train))
+        if few := [known.names[index] for index in classes if seen[index] < part.distinct_images]:
+            warn(
+                f"{recipe.recover.method} needs {part.distinct_images} real images a class, "
+                f"so it repeats those of {listed(few)}"
+            )
+        # Parts that look at the same candidates in the same way share that work.
+        passes[part.candidates, part.passes] = part.passes * int(seen[classes].sum())
+    return sum(passes.values())
+
+
+def _output(recipe: Recipe, before: Products) -> Output:
+    settings, teacher = recipe.recover, before.require_teacher(recipe)
+    parts = chosen_parts(settings)
+    inputs = {"teacher": teacher.identity, "classes": digest_of_json(_classes(recipe, before))}
+    other_keys = []
+    if any(needs.real_images for needs in needs_of(settings, teacher.card.preprocessing.image_size)):
+        purpose = f"recover.method {settings.method}"
+        inputs[REAL_IMAGES] = before.split.train_identity(purpose, recipe.seed_of("recover"))
+        other_keys.append("data.skip_unreadable")
+    without = ("recover.ipc", "recover.ipc_start", "recover.options")
+    shaping = recipe.stage_settings("recover", *other_keys, without=without)
+    if options := checked_options(parts, settings.options, "recover"):
+        shaping["recover.options"] = options
+    for part in parts:
+        inputs |= part.code
+    whole = settings.ipc_start is None
+    spec = Spec(kind="images", settings=shaping, inputs=inputs, extent={"recover.ipc": settings.ipc} if whole else {})
+    return output_for(recipe.folder("recover"), spec, "" if whole else f"-{settings.ipc_start}-{settings.ipc}")
+
+
+def status(recipe: Recipe, before: Products, alone: bool) -> Status:
+    settings, card = recipe.recover, before.require_teacher(recipe).card
+    output = _output(recipe, before)
+    differences = differences_of(output)
+    manifest = output.manifest()
+    record = output.claim() or manifest
+    if record is None:
+        return Status(output, differences, done=False)
+
+    classes, side = _classes(recipe, before), card.preprocessing.image_size
+    groups = make_groups(settings, classes, settings.ipc, side)
+    there = slots_of(list(output.ours()))
+    one_of_several_jobs = alone and "recover.ipc_start" in recipe.stated.anywhere and settings.ipc_start is not None
+    if there.stop > settings.ipc and one_of_several_jobs:
+        notice(f"{output.folder} also holds other jobs' images, up to {there.stop} a class. Later stages use them all.")
+    elif there.stop > settings.ipc and not differences:
+        differences.append(f"recover.ipc was {there.stop}, and is now {settings.ipc}")
+    earlier = record.spec.extent.get("recover.ipc") if output.spec.extent else None
+    if earlier and settings.optimise and not differences:  # noqa: SIM102 (the second test is costly)
+        if set(make_groups(settings, classes, earlier, side)) - set(groups):
+            differences.append(
+                f"recover.ipc was {earlier}, and at {settings.ipc} those images would be made in other batches"
+            )
+    folders = class_folders(settings, card.classes)
+    done = manifest is not None and all(
+        name in manifest.files for key in groups for name in file_names(settings, folders, key)
+    )
+    return Status(output, differences, done)
+
+
+def unneeded(recipe: Recipe, before: Products, alone: bool) -> str | None:
+    folder = recipe.folder("recover")
+    reason = None if alone else needs_no_teacher(recipe, before)
+    if reason is None and are_given(folder):
+        reason = f"{folder} holds your own images, which are only read"
+        if alone:
+            raise RedistillError(f"{reason}, so recover will not write there. Choose another recover.dir.")
+    return reason
+
+
+def read(recipe: Recipe, before: Products) -> Products:
+    folder = recipe.folder("recover")
+    # A folder that the user named is listed even if it seems empty, so that the error shows the layout it needs.
+    if is_claimed(folder) or not (has_images(folder) or (recipe.recover.dir and folder.exists())):
+        return before
+    return replace(before, images=FolderImages(recipe, before.split, before.teacher))

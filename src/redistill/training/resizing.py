@@ -1,0 +1,45 @@
+"""Showing a student the labelled crops at its own side, and with its own normalisation."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from redistill.batches.views import Batch
+from redistill.models.card import Preprocessing
+
+_PHASES = 4
+
+
+def growing_sides(first: int | None, last: int) -> list[int]:
+    """The side in each equal part of the training. Between the ends they are multiples of 8, which kernels favour."""
+    if first is None or first == last:
+        return [last]
+    between = [first + (last - first) * phase / (_PHASES - 1) for phase in range(1, _PHASES - 1)]
+    low, high = sorted((first, last))
+    return [first, *(min(max(8 * round(side / 8), low), high) for side in between), last]
+
+
+class Resizer:
+    """A label belongs to its crop and mix, so it holds at any side."""
+
+    def __init__(self, labelled: Preprocessing, own: Preprocessing, sides: list[int], device: torch.device) -> None:
+        self._sides = sides
+        self._affine = None
+        if (labelled.mean, labelled.std) != (own.mean, own.std):
+            mean, std = labelled.tensors(device)
+            own_mean, own_std = own.tensors(device)
+            self._affine = std / own_std, (mean - own_mean) / own_std
+
+    def __call__(self, batch: Batch, progress: float) -> Batch:
+        """`progress`: the share of the steps that are done, from 0 to below 1."""
+        images = batch.images
+        side = self._sides[int(progress * len(self._sides))]
+        if side != images.shape[-1]:
+            images = F.interpolate(images.float(), (side, side), mode="bilinear", antialias=side < images.shape[-1])
+        if self._affine is not None:
+            scale, shift = self._affine
+            images = images * scale + shift
+        if images is batch.images:
+            return batch
+        return replace(batch, images=images.contiguous(memory_format=torch.channels_last))
