@@ -1,6 +1,6 @@
 """A frozen teacher that also reports its features: what its last linear layer is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +20,9 @@ class Embedding(NamedTuple):
         return Embedding(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _classifier(model: nn.Module, example: torch.Tensor) -> nn.Module | None:
+def classifier_of(model: nn.Module, example: torch.Tensor) -> nn.Linear | None:
     """The linear layer that runs last, if it gives a row of logits for each image."""
-    ran: list[tuple[nn.Module, torch.Size]] = []
+    ran: list[tuple[Any, torch.Size]] = []
     linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
     hooks = [
         layer.register_forward_hook(lambda module, _, output: ran.append((module, output.shape))) for layer in linear
@@ -40,8 +40,11 @@ class Embedder(nn.Module):
         super().__init__()
         self.model = model
         self._seen: torch.Tensor | None = None
-        if (classifier := _classifier(model, example)) is not None:
+        classifier = classifier_of(model, example)
+        self._classify: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+        if classifier is not None:
             classifier.register_forward_pre_hook(self._keep)
+            self._classify = classifier.forward
 
     def _keep(self, module: nn.Module, inputs: Any) -> None:
         self._seen = inputs[0]
@@ -50,3 +53,7 @@ class Embedder(nn.Module):
         logits = logits_of(self.model(images)).float()
         seen, self._seen = self._seen, None
         return Embedding(logits, logits if seen is None else seen.float())
+
+    def from_features(self, features: torch.Tensor) -> Embedding:
+        """The embedding of images whose features are known."""
+        return Embedding(self._classify(features), features)

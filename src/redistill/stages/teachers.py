@@ -13,15 +13,21 @@ from torch import nn
 from redistill.errors import RedistillError
 from redistill.models import weights
 from redistill.models.card import Card, Classes
-from redistill.models.registry import build_model, try_model
+from redistill.models.registry import build_model, family, try_model
 from redistill.recipe.schema import Network, Recipe
 from redistill.sources.split import Split
 from redistill.stages.origins import Origin, origin_of_weights, origins_of
 from redistill.stages.preprocessing import choose_preprocessing
+from redistill.store.features import StoredFeatures
 from redistill.store.files import digest_of_json
-from redistill.store.manifest import Spec, require_manifest
+from redistill.store.manifest import MANIFEST, Spec, read_manifest, require_manifest
 
 MODEL = "model.safetensors"
+
+
+def training_key(split: Split) -> str:
+    """Under which a teacher keeps its features of these training images."""
+    return digest_of_json([split.train_identity("the teacher's features", split.seed), split.seed, len(split.train)])
 
 
 class TeacherDetails(BaseModel):
@@ -58,6 +64,10 @@ class TeacherInfo(ABC):
     def origins(self) -> list[Origin]:
         """The real images that it is known to have been trained on."""
         return [origin for network in self.ensemble for origin in origin_of_weights(network.weights)]
+
+    def stored_features(self, split: Split) -> StoredFeatures | None:
+        """The main teacher's features of these training images, if it keeps them."""
+        return None
 
     def downloads(self) -> list[Network]:
         return [network for network in self.ensemble if weights.is_download(network.model, network.weights)]
@@ -133,6 +143,9 @@ class SqueezedTeacher(TeacherInfo):
     def origins(self) -> list[Origin]:
         return [*origins_of(self._spec, self._folder), *origin_of_weights(self._init), *super().origins()]
 
+    def stored_features(self, split: Split) -> StoredFeatures | None:
+        return StoredFeatures.find(self._folder, training_key(split))
+
     def _load_main(self) -> nn.Module:
         state = safetensors.torch.load(
             require_manifest(self._folder, "teacher", "squeeze").read_file(self._folder, MODEL)
@@ -140,6 +153,9 @@ class SqueezedTeacher(TeacherInfo):
         return weights.restore(self.card.model, state, *self._shape, str(self._folder / MODEL))
 
     def _main_for_checks(self) -> nn.Module:
+        if family(self.card.model) == "hf" and (manifest := read_manifest(self._folder / MANIFEST)):
+            if manifest.spec.identity == self._spec.identity:  # It is stored, and its hf/FOLDER may have gone.
+                return self._load_main()
         return build_model(self.card.model, *self._shape)
 
 
