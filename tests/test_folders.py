@@ -16,7 +16,6 @@ import redistill
 from redistill import RedistillError
 from redistill.models.card import Classes
 from redistill.recipe.schema import Data
-from redistill.sources import folder
 from redistill.sources.decode import decode, encode, require_encoder
 from redistill.sources.folder import FolderSource
 from redistill.sources.split import Split
@@ -209,7 +208,7 @@ def test_unreadable_files_are_listed_or_skipped(cli, refused, config, data, fini
 
 
 def test_a_folder_too_large_to_scan_stops_at_the_file_and_keeps_finished_work(refused, run_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_SCAN_FILES", 1)
+    monkeypatch.setattr("redistill.sources.source._SCAN_FILES", 1)
     photos = spoil(make_images(tmp_path / "photos", 20))
     (photos / "ant/empty.png").unlink()
     changes = {"recover.dir": photos, "relabel.dir": "labels", "relabel.shard_views": 4, "seed": 1, "data.cache_mb": 0}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from redistill.errors import RedistillError, listed
+from redistill.sources.columns import Unlabelled
 from redistill.sources.tree import DISK, Tree
 from redistill.store.names import Names
 
@@ -84,17 +85,18 @@ def split_folders(tree: Tree, root: str) -> list[str]:
     return folders if has_train and has_val else []
 
 
-def is_labelled(tree: Tree, root: str, split: str) -> bool:
-    """Whether the folder `split` says which class its images have. A competition's test folder does not."""
+def require_labels(tree: Tree, root: str, split: str) -> None:
+    """Refuse if the folder `split` does not say which class its images have, as a competition's test folder."""
     folder = f"{root}/{split}"
-    if _annotations(tree, folder) is not None:
-        return True
     classes = list(islice(tree.image_folders(folder), 2))
-    if len(classes) != 1:
-        return bool(classes)
+    if len(classes) > 1 or _annotations(tree, folder) is not None:
+        return
     # A lone folder, such as `images` or `unknown`, is a class only if training has it too.
     trains = [name for name in tree.entries(root).folders if name.lower() in TRAIN_NAMES]
-    return not trains or classes[0] in tree.entries(f"{root}/{trains[0]}").folders
+    if classes and (not trains or classes[0] in tree.entries(f"{root}/{trains[0]}").folders):
+        return
+    where = tree.shown(folder)
+    raise Unlabelled(f"{where} has no class folders with images in them. {_LAYOUT.format(where)}")
 
 
 def _annotations(tree: Tree, root: str) -> str | None:

@@ -51,7 +51,7 @@ def is_archive(path: Path | str) -> bool:
 
 def members(archive: Path) -> Iterator[Member]:
     """Its files and links, in stored order. Only an iteration to the end shows that the archive is whole."""
-    with _refusing_damage(archive), open(archive, "rb") as file:
+    with refusing_damage(archive), open(archive, "rb") as file:
         is_zip = file.read(2) == b"PK" and not tarfile.is_tarfile(archive)
         file.seek(0)
         for member in _zip_members(archive, file) if is_zip else _tar_members(archive, file):
@@ -70,7 +70,7 @@ def _is_nested(name: str) -> bool:
 
 
 @contextmanager
-def _refusing_damage(archive: Path, member: str | None = None) -> Iterator[None]:
+def refusing_damage(archive: Path, member: str | None = None) -> Iterator[None]:
     place = f"{archive} (at {member})" if member else archive
     try:
         yield
@@ -86,7 +86,7 @@ def _refusing_damage(archive: Path, member: str | None = None) -> Iterator[None]
 
 
 def _chunks(archive: Path, name: str, opened: Callable[[], Any]) -> Iterator[bytes]:
-    with _refusing_damage(archive, name), opened() as stream:
+    with refusing_damage(archive, name), opened() as stream:
         while chunk := stream.read(1 << 20):
             yield chunk
 

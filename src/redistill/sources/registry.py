@@ -10,6 +10,8 @@ import numpy as np
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
 from redistill.sources.foreign import ForeignSource, Registration
+from redistill.sources.locations import open_location
+from redistill.sources.published import DOWNLOADS, find_download, open_published
 from redistill.sources.source import ArraySource, Source
 
 EMBEDDED = "fashion-mnist-subset"
@@ -31,6 +33,7 @@ def register_dataset(
     Pillow image, or an array or tensor of uint8, or of floats from 0 to 1. `dims` is (channels, height, width), with
     None for a size that varies. `classes` defaults to the data set's own attribute of that name.
     """
+    # The names in DOWNLOADS may be taken over: programs registered them before they were built in.
     if name == EMBEDDED or name in _TORCHVISION:
         raise RedistillError(f"the data set name {name!r} is taken. Register yours under another.")
     if train is None and val is None:
@@ -52,10 +55,10 @@ def open_named(data: Data, split: str) -> Source | None:
                 f"{EMBEDDED} ({split})", file["classes"].tolist(), file[f"{split}_images"], file[f"{split}_labels"]
             )
     if data.name in _TORCHVISION:
-        from redistill.sources.published import open_published
-
         return open_published(_TORCHVISION[data.name], data, split)
-    nearest = difflib.get_close_matches(data.name, [EMBEDDED, *_TORCHVISION, *_REGISTERED], 1, 0)[0]
+    if data.name in DOWNLOADS:
+        return open_location(find_download(data.name, data), data, split)
+    nearest = difflib.get_close_matches(data.name, [EMBEDDED, *_TORCHVISION, *DOWNLOADS, *_REGISTERED], 1, 0)[0]
     raise RedistillError(
         f"data.name: unknown data set {data.name!r}. The nearest is {nearest}. "
         "For your own, pass the module that calls register_dataset as --plugin."

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,14 @@ import xxhash
 
 from redistill.sources.decode import with_channels
 from redistill.store.files import digest_of_json
+
+# Up to these sizes, every file is read before any work. Past them, a file is first read when it is needed.
+_SCAN_FILES = 150_000
+_SCAN_BYTES = 2_000_000_000
+
+
+def is_quick_to_read(images: int, size: int) -> bool:
+    return images <= _SCAN_FILES and size <= _SCAN_BYTES
 
 
 class Source(ABC):
@@ -28,7 +36,8 @@ class Source(ABC):
 
     def subset(self, indices: np.ndarray) -> Self:
         narrowed = copy.copy(self)
-        narrowed.targets, narrowed.positions = self.targets[indices], self.positions[indices]
+        narrowed.targets = self.targets[indices]
+        narrowed.positions = self.positions[indices]
         return narrowed
 
     def spread(self, most: int) -> np.ndarray:
@@ -58,7 +67,8 @@ class Source(ABC):
         Unless `deep`, a source may answer without reading the images, and then a renamed copy has another number.
         """
         images = self.read(np.arange(len(self)), 3)
-        return np.array([xxhash.xxh3_64_intdigest(image.tobytes()) for image in images], np.uint64).view(np.int64)
+        numbers = (xxhash.xxh3_64_intdigest(image.tobytes()) for image in images)
+        return np.fromiter(numbers, np.uint64, len(self)).view(np.int64)
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -69,6 +79,13 @@ class Source(ABC):
 
     def _shapes(self, positions: list[int]) -> list[tuple[int, ...]]:
         return [image.shape[:2] for image in self._read(positions, 1)]
+
+
+Parts = dict[str, Callable[[], Source]]
+"""The splits of a data set by their own names, such as `train` and `test`, each opened only if it is called.
+
+A data set with no splits has one part, named "".
+"""
 
 
 class ArraySource(Source):

@@ -1,0 +1,111 @@
+"""Data set repositories on the Hugging Face Hub. Their files are fetched once, into the Hub's own cache."""
+
+import errno
+import json
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from redistill.errors import RedistillError
+from redistill.runtime.console import warn
+from redistill.sources.cache import cache_folder
+from redistill.store.files import digest_of_json, write_whole
+
+_ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*))?")
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has access to it."
+_TIMEOUT_SECONDS = 30
+
+
+class Unreachable(RedistillError):
+    pass
+
+
+class Repository(NamedTuple):
+    """A repository at one commit."""
+
+    name: str
+    commit: str
+    files: list[str]
+
+    def fetch(self, names: Sequence[str], again: bool = False) -> list[Path]:
+        """The files on disk. One that was fetched before needs no network, unless it is wanted `again`."""
+        from huggingface_hub import hf_hub_download
+
+        def fetch_one(name: str) -> Path:
+            with hub_errors(f"{name} of {self.name}"):
+                path = hf_hub_download(self.name, name, repo_type="dataset", revision=self.commit, force_download=again)
+            return Path(path)
+
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(fetch_one, names))
+
+
+def is_hub(location: Path) -> bool:
+    return location.parts[:1] == ("hf:",)
+
+
+def find_dataset(address: str) -> tuple[Repository, str]:
+    """The repository of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`, and the path in it."""
+    match = _ADDRESS.fullmatch(address)
+    if match is None:
+        raise RedistillError(f"{address} is not a Hub data set's address. Write hf://datasets/OWNER/NAME.")
+    name, revision, below = match.groups()
+    return _repository(name, revision and unquote(revision)), below or ""
+
+
+def _repository(name: str, revision: str | None) -> Repository:
+    """As it is now or, on a machine with no network, as it was last seen."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    last_seen = cache_folder() / "hub" / f"{digest_of_json([api.endpoint, name, revision])}.json"
+    try:
+        with hub_errors(name):
+            info = api.dataset_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+    except Unreachable:
+        if not last_seen.is_file():
+            raise
+        warn(f"cannot reach the Hub: using {name} as it was last seen")
+        return Repository(*json.loads(last_seen.read_bytes()))
+    repository = Repository(name, info.sha or "main", sorted(file.rfilename for file in info.siblings or []))
+    write_whole(last_seen, json.dumps(repository).encode())
+    return repository
+
+
+def _is_about_the_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and (error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT))
+
+
+@contextmanager
+def hub_errors(what: str) -> Iterator[None]:
+    """Turns a failed call of `huggingface_hub` into a refusal."""
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+
+    try:
+        yield
+    except HFValidationError:
+        raise RedistillError(f"{what} is not a repository's name. Write OWNER/NAME.") from None
+    except Exception as error:
+        # The library's HTTP client differs between its releases, and so do the classes of its errors.
+        if isinstance(error, RedistillError) or _is_about_the_disk(error):
+            raise
+        cause = error.__cause__ if hasattr(error.__cause__, "response") else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, GatedRepoError):
+            raise RedistillError(f"{what} is gated. Accept its terms on its Hub page. {_LOG_IN}") from None
+        if isinstance(cause, RevisionNotFoundError):
+            raise RedistillError(f"{what} has no such revision. Check what follows the @.") from None
+        if status in (401, 403, 404):
+            raise RedistillError(
+                f"the Hub refused {what} (HTTP {status}): the token is wrong or lacks access, or there is no such "
+                f"data set. Check the name. {_LOG_IN}"
+            ) from None
+        reason = " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
+        raise Unreachable(
+            f"the connection to the Hub failed for {what}: {reason:.200}. "
+            "Run the same command again: files that were finished are kept."
+        ) from None

@@ -1,0 +1,149 @@
+"""A data set in several files: which files are meant, which split each belongs to, and whether one is missing."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from redistill.errors import RedistillError, listed
+from redistill.sources.listing import SPLIT_NAMES, TRAIN_NAMES
+from redistill.sources.members import SUFFIXES
+from redistill.sources.tree import is_junk
+
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..099}.tar
+_ONE_OF = re.compile(r"(.*?)(\d+)(-of-(\d{1,6}))(\D.*)")  # train-00001-of-00004.parquet
+_NUMBERED = re.compile(r"(.*?)(\d+)(\.(?:[a-z]+\.)?[a-z]+2?)")  # shard-0001.tar.gz
+_OTHER = "other"
+
+
+def is_pattern(location: Path) -> bool:
+    return re.search(r"[*?[]", str(location)) is not None or _RANGE.search(str(location)) is not None
+
+
+def matching(location: Path) -> tuple[Path, list[str], str]:
+    """The deepest folder that exists, the names below it that match, and the pattern below it.
+
+    That folder's own name is plain text, even with `[` or `*` in it.
+    """
+    base = next(parent for parent in location.parents if parent.is_dir())
+    pattern = location.relative_to(base).as_posix()
+    found = {
+        name
+        for expanded in _expanded(pattern)
+        for name in glob.glob(expanded, root_dir=base, recursive=True)
+        if not (base / name).is_dir()
+    }
+    return base, _checked(found, pattern, str(location)), pattern
+
+
+def matching_names(names: Sequence[str], pattern: str, where: str) -> list[str]:
+    found = {name for expanded in _expanded(pattern) for name in names if fnmatchcase(name, expanded)}
+    return _checked(found, pattern, where)
+
+
+def _checked(found: set[str], pattern: str, where: str) -> list[str]:
+    if not found:
+        raise RedistillError(f"{where} matches no file. Check the path.")
+    named = [name for name in _expanded(pattern) if not is_pattern(Path(name))]
+    _refuse_missing([name for name in named if name not in found], where)
+    return sorted(found)
+
+
+def _expanded(pattern: str) -> Iterator[str]:
+    match = _RANGE.search(pattern)
+    if match is None:
+        yield pattern
+        return
+    first, last = match.groups()
+    if int(last) - int(first) > 1_000_000:
+        raise RedistillError(f"{pattern} names over a million shards. Check its range.")
+    for number in range(int(first), int(last) + 1):
+        yield from _expanded(f"{pattern[: match.start()]}{number:0{len(first)}d}{pattern[match.end() :]}")
+
+
+def files_below(folder: Path) -> Iterator[str]:
+    for place, _, files in os.walk(folder):
+        below = Path(place).relative_to(folder).as_posix()
+        yield from (name if below == "." else f"{below}/{name}" for name in files)
+
+
+def data_files(names: Iterable[str]) -> list[str]:
+    """Of a folder's or repository's files, those that hold its data set."""
+    kinds = [(".parquet",), SUFFIXES, (".npz",)]
+    candidates = [
+        name
+        for name in names
+        if name.lower().endswith((".parquet", ".npz", *SUFFIXES)) and not any(map(is_junk, name.split("/")))
+    ]
+    for suffixes in kinds:
+        if found := [name for name in candidates if name.lower().endswith(suffixes)]:
+            return sorted(found)
+    return []
+
+
+def split_in(name: str) -> str | None:
+    """The last word of `name` that is a split's, as in `data/train-00001.parquet` or `x_test`."""
+    words = re.split(r"[^a-z]+", name.lower())
+    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def by_split(names: list[str], pattern: str | None, where: str) -> dict[str, list[str]]:
+    """`pattern` is what the user wrote to match `names`, or None for all of a folder or repository."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        groups[split_in(name) or _OTHER].append(name)
+    if pattern is not None:
+        return groups if groups.keys() - {_OTHER, *TRAIN_NAMES} else {"": names}
+    used = [name for name in names if split_in(name)] or names
+    variants = {_variant(name) for name in used}
+    if len(variants) > 1:
+        raise RedistillError(
+            f"{where} holds several data sets: {listed(sorted(name or '.' for name in variants), 10)}. "
+            "Add one's folder to the path, or match its files with `*`."
+        )
+    return groups
+
+
+def _variant(name: str) -> str:
+    """A file's folder, without the parts that are splits or numbers. The Hub calls it a configuration."""
+    return "/".join(part for part in name.split("/")[:-1] if not split_in(part) and not part.isdecimal())
+
+
+def require_all(names: list[str], pattern: str | None, where: str) -> None:
+    """Refuse if the numbers in `names` show that a shard is missing, other than one that `pattern` leaves out."""
+    if pattern is not None and _RANGE.search(pattern):
+        return  # A range has named every shard.
+    missing = [name for name in _gaps(names) if pattern is None or fnmatchcase(name, pattern)]
+    _refuse_missing(missing, where)
+
+
+def _gaps(names: list[str]) -> Iterator[str]:
+    counted: dict[tuple[str, str], list[re.Match[str]]] = defaultdict(list)
+    numbered: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in names:
+        if match := _ONE_OF.fullmatch(name):
+            counted[match[1], match[3]].append(match)
+        elif match := _NUMBERED.fullmatch(name):
+            numbered[match[1], match[3]].append(match[2])
+    for (prefix, of_total), matches in counted.items():
+        numbers = {int(match[2]) for match in matches}
+        _, digits, _, total, suffix = matches[0].groups()
+        first = 1 if int(total) in numbers else 0
+        for number in sorted(set(range(first, first + int(total))) - numbers):
+            yield f"{prefix}{number:0{len(digits)}d}{of_total}{suffix}"
+    for (prefix, suffix), texts in numbered.items():
+        numbers = set(map(int, texts))
+        if max(numbers) < 10 * len(numbers):  # Or these are years or ids, not a count.
+            for number in sorted(set(range(min(numbers), max(numbers))) - numbers):
+                yield f"{prefix}{number:0{min(map(len, texts))}d}{suffix}"
+
+
+def _refuse_missing(missing: list[str], where: str) -> None:
+    if missing:
+        raise RedistillError(
+            f"{where} lacks the shard {listed(missing)}. Copy or download it again, "
+            "or name only the shards that you want, as in shard-00[0-2].tar."
+        )
