@@ -61,6 +61,7 @@ def test_our_data_set_serves_upstreams_loop(relabelled, finished):
     loader, teacher = FKDDataLoader(dataset, batch_size=4, shuffle=True, num_workers=1), plain_teacher(finished)
     loader.dataset.set_epoch(1)
     assert len(list(loader)) == len(loader) == 4
+    loader.set_epoch(1)
     for (images, targets, flips, crops), partners, lam, box, logits in loader:
         assert crops.shape == (len(targets), 4) and flips.dtype == torch.bool
         if box is not None:

@@ -1,6 +1,9 @@
 """Upstream's label folders and command lines."""
 
+import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ from redistill.cli.arguments import parse
 from redistill.cli.settings import recipe_of
 from redistill.models.registry import build_model
 from redistill.models.weights import IMAGENET_MEAN, IMAGENET_STD, load_plain
-from redistill.upstream import flags as upstream
+from redistill.upstream import flag_tables
 
 SAMPLE = SHARED / "sre2l-sample"
 TEACHER = ["--set", "teacher.model=conv3", "teacher.weights=teacher.pth", f"data.mean={list(IMAGENET_MEAN)}"]
@@ -178,6 +181,35 @@ def test_our_data_set_takes_an_upstream_folder(tmp_path):
             {"train.lr": 1.024, "train.momentum": 0.875, "train.weight_decay": 3e-5, "train.schedule": "cosine"},
         ),
         ("train --config quickstart -T 2", {"train.temperature": 2, "train.lr": 0.005, "train.dir": None}),
+        (
+            "recover --store-best-images --easy2hard-mode linear --milestone 0.5 --G 0 --wandb-key k",
+            {"recover.curriculum": "linear", "recover.milestone": 0.5, "recover.tv_l2": 0, "recover.l2_scale": 0},
+        ),
+        ("recover --milestone 1 --tv-l2 0.5", {"recover.curriculum": "cosine", "recover.tv_l2": 0.5}),
+        ("recover --easy2hard-mode step", {"recover.curriculum": "step", "recover.milestone": 1}),
+        ("recover --config imagenet1k-cda --easy2hard-mode step --milestone 0", {"recover.curriculum": "none"}),
+        (
+            "recover --ipc 5 --num-classes 3 --image_shifting 8 --print_period 9 --world-size 4",
+            {"recover.ipc": 5, "recover.classes": [0, 1, 2], "recover.jitter": [0, 8], "recover.tv_l2": 1e-4},
+        ),
+        (
+            "recover --config cifar100-sre2l --arch-name resnet18 --arch-path t.pth --store-last-images",
+            {"teacher.model": "resnet18_small", "teacher.weights": "t.pth", "data.std": [0.2023, 0.1994, 0.2010]},
+        ),
+        ("recover --config cifar100 --arch-name resnet18", {"teacher.model": "resnet18"}),
+        (
+            "train --teacher-model resnet50 --mix-type mixup --mixup 0.3",
+            {"train.labels": "online", "teacher.model": "resnet50", "relabel.batch_size": 1024}
+            | {"relabel.mix": "mixup", "relabel.mix_alpha": 0.3},
+        ),
+        ("train --teacher-model resnet50 --fkd-path f", {"train.labels": "stored"}),
+        (
+            "train --config tiny-imagenet --model resnet18 --teacher-path t.pth --syn-data-path s --batch-size 256 "
+            "--opt sgd --lr 0.2 --weight-decay 1e-4 --lr-scheduler cosineannealinglr --lr-warmup-epochs 5",
+            {"train.model": "resnet18_small", "train.labels": "online", "recover.dir": "s", "relabel.batch_size": 256}
+            | {"train.optimizer": "sgd", "train.lr": 0.2, "train.weight_decay": 1e-4, "train.warmup_epochs": 5},
+        ),
+        ("train --opt adamw --lr 0.004", {"train.optimizer": "adamw", "train.lr": 0.004, "train.weight_decay": 0.01}),
     ],
 )
 def test_a_flag_left_out_has_upstreams_default(command, expected):
@@ -199,7 +231,7 @@ def test_no_flag_is_grabbed_by_torchrun():
         "--students",
         "--json",
     ]
-    for table in (upstream._VALUES, upstream._SWITCHES, upstream._IGNORED):
+    for table in (flag_tables.VALUES, flag_tables.SWITCHES, flag_tables.IGNORED):
         flags += [flag for stage in table.values() for spellings in stage for flag in spellings.split()]
     for flag in flags:
         assert get_args_parser().parse_args(["train.py", flag, "1"]).training_script_args == [flag, "1"]
@@ -269,3 +301,76 @@ def test_tags_and_alpha_that_change_no_pixel_are_accepted(cli, tmp_path):
     Image.open("syn/new001/002.png").convert("RGBA").save("syn/new001/002.png", exif=orientation(1))
     cli(*IMPORT, *SEEDED)
     assert_replays("syn", tmp_path / "fkd", expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "notice"),
+    [
+        ("train -lr 5", "--learning-rate is ignored"),
+        ("train --sgd --adamw-lr 5", "--adamw-lr is ignored"),
+        ("train --cutmix 2", "--cutmix is ignored"),
+        ("relabel --mix-type cutmix --mixup 2", "--mixup is ignored"),
+        ("recover --arch-path t.pth", "--config cifar100-sre2l"),
+    ],
+)
+def test_a_flag_that_may_not_do_what_was_meant_gets_a_notice(capsys, command, notice):
+    recipe_of(parse(command.split()))
+    assert notice in capsys.readouterr().err
+
+
+def test_a_teacher_flag_trains_on_fresh_labels_of_the_first_images(cli, refused, tmp_path):
+    write_upstream(tmp_path, "none")
+    flags = ["train", "--val-dir", "syn", "--output-dir", "out", "--model", "convnet", "--epochs", 2, "--IPC", 2]
+    flags += ["--teacher-model", "conv3", "--teacher-path", "teacher.pth", "--batch-size", 3, "--mix-type", "mixup"]
+    flags += [*TEACHER[:1], *TEACHER[3:], "data.image_size=16"]
+    assert "`redistill import syn --ipc 2 --out DIR`" in refused(*flags, "--train-dir", "syn")
+    cli("import", "syn", "--ipc", 2, "--out", "first")
+    assert contents(tmp_path / "first", "0*.png") == contents(tmp_path / "syn", "00[01].png")
+    assert "(12 views) on online labels" in cli(*flags, "--train-dir", "first")
+    settings = json.loads((tmp_path / "out/manifest.json").read_text())["spec"]["settings"]
+    assert (settings["relabel.batch_size"], settings["relabel.mix"]) == (3, "mixup")
+
+
+def pack(tmp_path, name, form, wrapping):
+    """An archive of the folder `name`, inside the folders `wrapping`, with what macOS and authors add."""
+    staged = tmp_path / f"staged-{name}"
+    shutil.copytree(tmp_path / name, staged / wrapping)
+    (staged / "README.txt").write_text("thanks")
+    (staged / "__MACOSX/epoch_0").mkdir(parents=True)
+    (staged / "__MACOSX/epoch_0/batch_0.tar").write_text("junk")
+    return shutil.make_archive(tmp_path / name, form, staged)
+
+
+@pytest.mark.parametrize(("form", "wrapping"), [("gztar", "home/me/set"), ("zip", "set"), ("tar", "")])
+def test_released_archives_are_imported_as_they_are(cli, tmp_path, monkeypatch, form, wrapping):
+    monkeypatch.setenv("REDISTILL_CACHE", str(tmp_path / "cache"))
+    expected = write_upstream(tmp_path, "cutmix")
+    labels, images = pack(tmp_path, "fkd", form, wrapping), pack(tmp_path, "syn", "zip", wrapping)
+    command = ["import", labels, "--images", images, "--out", "labels", *SEEDED]
+    printed = cli(*command, *TEACHER)
+    assert "logits agree" in printed and printed.count("unpacking") == 2
+    assert_replays(re.search("^images: (.*)", printed, re.MULTILINE)[1], tmp_path / "fkd", expected)
+    assert "unpacking" not in cli(*command) + cli("import", images, "--out", "images")
+    assert_replays("images", tmp_path / "fkd", expected)
+
+
+def test_archives_that_cannot_be_imported_are_named(refused, tmp_path, monkeypatch):
+    monkeypatch.setenv("REDISTILL_CACHE", str(tmp_path / "cache"))
+    write_upstream(tmp_path, "none")
+    archive = Path(pack(tmp_path, "fkd", "gztar", "set"))
+    assert "with --images" in refused("import", archive, "--out", "labels")
+    assert "not an upstream label folder" in refused("import", pack(tmp_path, "syn", "zip", ""), *IMPORT[2:])
+    archive.write_bytes(archive.read_bytes()[:-300])
+    assert "fkd.tar.gz" in refused("import", archive, *IMPORT[2:], *SEEDED)
+    shutil.copytree("fkd", "staged-fkd/other")
+    assert "several label folders: other, set" in refused("import", "staged-fkd", *IMPORT[2:])
+    assert not (tmp_path / "labels").exists()
+
+
+def test_out_is_kept_apart_from_inputs_and_runs(refused, tmp_path, run_dir):
+    write_upstream(tmp_path, "none")
+    (tmp_path / "link").symlink_to("syn")
+    before = contents(tmp_path)
+    for out in ("syn", "syn/new000/labels", "link", "fkd", "fkd/ours", ".", "run", "run/labels", "run/images/ours"):
+        assert "--out" in refused(*IMPORT[:-1], out, *SEEDED, "--overwrite")
+    assert contents(tmp_path) == before

@@ -1,90 +1,22 @@
 """The flags of SRe2L's own scripts, as recipe keys. With no recipe, `configs/upstream.yaml` gives their defaults."""
 
 import argparse
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
+from redistill.runtime.console import warn
+from redistill.upstream.flag_tables import IGNORED, IGNORED_SWITCHES, SWITCHES, VALUES, WHOLE_NUMBERS
 
-# Each flag with its recipe key. Flags with None are combined or checked by the code below.
-_VALUES: dict[str, dict[str, str | None]] = {
-    "recover": {
-        "--arch-name": "teacher.model",
-        "--exp-name": None,
-        "--syn-data-path": None,
-        "--batch-size": "recover.batch_size",
-        "--iteration": "recover.iterations",
-        "--lr": "recover.lr",
-        "--jitter": None,
-        "--r-bn": "recover.r_bn",
-        "--first-bn-multiplier": "recover.first_bn_multiplier",
-        "--tv-l2": "recover.tv_l2",
-        "--l2-scale": "recover.l2_scale",
-        "--ipc-start": "recover.ipc_start",
-        "--ipc-end": "recover.ipc",
-    },
-    "relabel": {
-        "--data": "recover.dir",
-        "-a --arch": "teacher.model",
-        "-b --batch-size": "relabel.batch_size",
-        "-j --workers": "runtime.workers",
-        "--epochs": "relabel.epochs",
-        "--fkd-seed": "seed",
-        "--input-size": "data.image_size",
-        "--min-scale-crops": None,
-        "--max-scale-crops": None,
-        "--fkd-path": "relabel.dir",
-        "--mode": None,
-        "--mix-type": "relabel.mix",
-        "--mixup": None,
-        "--cutmix": None,
-    },
-    "train": {
-        "--train-dir": "recover.dir",
-        "--val-dir": "data.val",
-        "--output-dir": "train.dir",
-        "--fkd-path": "relabel.dir",
-        "--model": "train.model",
-        "--batch-size": None,
-        "--gradient-accumulation-steps": "train.accumulation",
-        "--epochs": "train.epochs",
-        "-j --workers": "runtime.workers",
-        "-lr --learning-rate": None,
-        "--momentum": "train.momentum",
-        "--weight-decay": None,
-        "--adamw-lr": None,
-        "--adamw-weight-decay": None,
-        "-T --temperature": "train.temperature",
-        "--mix-type": None,
-        "--fkd_seed --fkd-seed": None,
-    },
-}
-_SWITCHES: dict[str, dict[str, dict[str, str]]] = {
-    "relabel": {"--use-fp16": {"relabel.codec": "fp16"}},
-    "train": {"--cos": {"train.schedule": "cosine"}, "--sgd": {"train.optimizer": "sgd"}},
-}
-_TORCHRUN = "torchrun starts the ranks"
-_IGNORED: dict[str, dict[str, str]] = {
-    "recover": {
-        "--verifier": "there is no verifier",
-        "--verifier-arch": "there is no verifier",
-        "--store-best-images": "the images are always saved",
-    },
-    "relabel": {
-        "--seed": "--fkd-seed decides every view",
-        "--gpu": "CUDA_VISIBLE_DEVICES chooses the GPUs",
-        **dict.fromkeys(
-            ["--world-size", "--rank", "--dist-url", "--dist-backend", "--multiprocessing-distributed"], _TORCHRUN
-        ),
-    },
-    "train": {
-        "--start-epoch": "the same command resumes by itself",
-        "--keep-topk": "it did nothing upstream either",
-        **dict.fromkeys(["--wandb-project", "--wandb-api-key"], "logs go to TensorBoard"),
-    },
-}
-_IGNORED_SWITCHES = ("--verifier", "--store-best-images", "--multiprocessing-distributed")
+Flags = dict[str, Any]
+"""The flags that were given, each under its first long spelling."""
+Setting = tuple[str, str, Any]
+"""A flag, a recipe key that it sets, and the value."""
+
+_TEACHER_FILES = ("--arch-path", "--teacher-path")
+_UPSTREAM_BATCH = 1024
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -101,68 +33,175 @@ def _name(spellings: str) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser, stage: str) -> None:
-    if stage not in _VALUES:
+    if stage not in VALUES:
         return
     group = parser.add_argument_group("upstream's flags", "With no --config, a flag left out has upstream's default.")
-    for flags, key in _VALUES[stage].items():
-        checked = flags.startswith(("--batch-size", "--fkd_seed")) and stage == "train"
-        kind = whole_number(0, 2**63 - 1) if checked else str
-        group.add_argument(
-            *flags.split(), dest=_name(flags), metavar="X", type=kind, help=key, default=argparse.SUPPRESS
-        )
-    for flag in _SWITCHES.get(stage, {}):
+    for spellings, key in VALUES[stage].items():
+        name = _name(spellings)
+        limits = WHOLE_NUMBERS[stage].get(name)
+        kind = whole_number(*limits) if limits else str
+        group.add_argument(*spellings.split(), dest=name, metavar="X", type=kind, help=key, default=argparse.SUPPRESS)
+    for flag in SWITCHES[stage]:
         group.add_argument(flag, dest=flag, action="store_true", default=argparse.SUPPRESS)
-    for flag, reason in _IGNORED[stage].items():
-        form: dict[str, Any] = {"action": "store_true"} if flag in _IGNORED_SWITCHES else {"metavar": "X"}
+    for flag, reason in IGNORED[stage].items():
+        form: dict[str, Any] = {"action": "store_true"} if flag in IGNORED_SWITCHES else {"metavar": "X"}
         group.add_argument(flag, dest=flag, help=f"ignored: {reason}", default=argparse.SUPPRESS, **form)
 
 
-def given_flags(options: argparse.Namespace) -> dict[str, Any]:
+def given_flags(options: argparse.Namespace) -> Flags:
     return {name: value for name, value in vars(options).items() if name.startswith("--")}
 
 
-def notices(stage: str, flags: dict[str, Any]) -> list[str]:
-    return [f"{flag} is ignored: {reason}" for flag, reason in _IGNORED.get(stage, {}).items() if flag in flags]
+def notices(stage: str, flags: Flags) -> list[str]:
+    return [f"{flag} is ignored: {reason}" for flag, reason in IGNORED.get(stage, {}).items() if flag in flags]
 
 
-def as_settings(stage: str, flags: dict[str, Any], under: dict[str, Any], alone: bool) -> list[tuple[str, str, Any]]:
-    """Each flag with a key and value that it sets, over the recipe values `under`. `alone`: there is no recipe."""
-    keys = {_name(spellings): key for spellings, key in _VALUES[stage].items()}
-    found = [(flag, key, value) for flag, value in flags.items() if (key := keys.get(flag))]
-    for flag, settings in _SWITCHES.get(stage, {}).items():
-        found += [(flag, key, value) for key, value in settings.items() if flag in flags]
-    if "--exp-name" in flags or "--syn-data-path" in flags:
-        found.append(
-            (
-                "--syn-data-path",
-                "recover.dir",
-                Path(flags.get("--syn-data-path", "syn_data"), flags.get("--exp-name", "test")),
-            )
+def as_settings(stage: str, flags: Flags, under: dict[str, Any], alone: bool) -> list[Setting]:
+    """What the flags set, over the recipe values `under`. A later setting wins. `alone`: there is no recipe."""
+    found = []
+    for spellings, key in VALUES[stage].items():
+        flag = _name(spellings)
+        if key is not None and flag in flags:
+            found.append((flag, key, flags[flag]))
+    for flag, settings in SWITCHES[stage].items():
+        if flag in flags:
+            found += [(flag, key, value) for key, value in settings.items()]
+    if any(flag in flags for flag in _TEACHER_FILES):
+        found += _small_image_models(found, under, alone)
+    combined = {"recover": _recover, "relabel": _relabel, "train": _train}[stage]
+    return [*found, *combined(flags, under, alone)]
+
+
+def _small_image_models(found: list[Setting], under: dict[str, Any], alone: bool) -> list[Setting]:
+    """The scripts that take a teacher's file are for small images, and say `resnet18` for our `resnet18_small`."""
+    if alone:
+        warn(
+            "with no --config, the images are 224 px, with ImageNet's mean, std and model stem. For upstream's "
+            "small-image scripts, add --config cifar100-sre2l or --config tiny-imagenet-sre2l."
         )
+    return [
+        (flag, key, under[key])
+        for flag, key, name in found
+        if key in ("teacher.model", "train.model") and under[key] == f"{name}_small"
+    ]
+
+
+def _recover(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting]:
+    if "--exp-name" in flags or "--syn-data-path" in flags:
+        folder = Path(flags.get("--syn-data-path", "syn_data"), flags.get("--exp-name", "test"))
+        yield "--syn-data-path", "recover.dir", folder
     if "--jitter" in flags:
-        found.append(("--jitter", "recover.jitter", [0, flags["--jitter"]]))
-    if "--min-scale-crops" in flags or "--max-scale-crops" in flags:
-        least, most = under["relabel.crop_scale"]
-        scale = [flags.get("--min-scale-crops", least), flags.get("--max-scale-crops", most)]
-        found.append(("--min-scale-crops, --max-scale-crops", "relabel.crop_scale", scale))
-    if (alpha := f"--{str(flags.get('--mix-type', under['relabel.mix'])).lower()}") in flags:
-        found.append((alpha, "relabel.mix_alpha", flags[alpha]))
+        yield "--jitter", "recover.jitter", [0, flags["--jitter"]]
+    if "--num-classes" in flags:
+        yield "--num-classes", "recover.classes", list(range(flags["--num-classes"]))
+    is_cda = "--easy2hard-mode" in flags or "--milestone" in flags
+    if is_cda:
+        yield from _curriculum(flags, under)
+    if alone and (is_cda or "--arch-path" in flags):  # The scripts with these flags have no image priors.
+        yield "--tv-l2", "recover.tv_l2", flags.get("--tv-l2", 0)
+        yield "--l2-scale", "recover.l2_scale", flags.get("--l2-scale", 0)
+
+
+def _curriculum(flags: Flags, under: dict[str, Any]) -> Iterator[Setting]:
+    """CDA's. Upstream turns it off with a milestone of 0."""
+    if "--milestone" not in flags:
+        warn(f"--milestone is {under['recover.milestone']:g} here unless you give it. Upstream's 0 is no curriculum.")
+    elif _is_zero(flags["--milestone"]):
+        yield "--milestone", "recover.curriculum", "none"
+        return
+    else:
+        yield "--milestone", "recover.milestone", flags["--milestone"]
+    yield "--easy2hard-mode", "recover.curriculum", flags.get("--easy2hard-mode", "cosine")
+
+
+def _is_zero(text: str) -> bool:
+    try:
+        return float(text) == 0
+    except ValueError:
+        return False  # The recipe refuses it.
+
+
+def _relabel(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting]:
     if flags.get("--mode", "fkd_save") != "fkd_save":
         raise RedistillError(
             f"--mode is {flags['--mode']}, but relabel only saves (fkd_save). "
             "`redistill verify --teacher` checks labels."
         )
-    if stage == "train":
-        found += _optimiser(flags, "--sgd" in flags or under["train.optimizer"] == "sgd", alone)
-    return found
+    if "--min-scale-crops" in flags or "--max-scale-crops" in flags:
+        least, most = under["relabel.crop_scale"]
+        scale = [flags.get("--min-scale-crops", least), flags.get("--max-scale-crops", most)]
+        yield "--min-scale-crops, --max-scale-crops", "relabel.crop_scale", scale
+    yield from _mix_alpha(flags, under)
 
 
-def _optimiser(flags: dict[str, Any], sgd: bool, alone: bool) -> list[tuple[str, str, Any]]:
+def _mix_alpha(flags: Flags, under: dict[str, Any]) -> Iterator[Setting]:
+    """`--mixup` and `--cutmix` each give the alpha of their own mix."""
+    mix = str(flags.get("--mix-type", under["relabel.mix"])).lower()
+    for flag in ("--mixup", "--cutmix"):
+        if flag == f"--{mix}" and flag in flags:
+            yield flag, "relabel.mix_alpha", flags[flag]
+        elif flag in flags:
+            warn(f"{flag} is ignored: --mix-type is {mix}")
+
+
+def _train(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting]:
+    # train_FKD.py reads stored labels. Upstream's other train scripts name a teacher, which labels each batch anew.
+    names_a_teacher = "--teacher-model" in flags or "--teacher-path" in flags
+    online = names_a_teacher and "--fkd-path" not in flags
+    if online:
+        yield "--teacher-model", "train.labels", "online"
+    if online or under["train.labels"] != "stored":
+        if alone or "--batch-size" in flags:
+            yield "--batch-size", "relabel.batch_size", flags.get("--batch-size", _UPSTREAM_BATCH)
+        for flag, key in (("--mix-type", "relabel.mix"), ("--fkd_seed", "seed")):
+            if flag in flags:
+                yield flag, key, flags[flag]
+        yield from _mix_alpha(flags, under)
+    else:
+        for flag in sorted(flags.keys() & {"--mixup", "--cutmix"}):
+            warn(f"{flag} is ignored: the stored labels hold their mixes")
+    if "--lr-scheduler" in flags:
+        if flags["--lr-scheduler"].lower() != "cosineannealinglr":
+            raise RedistillError(
+                f"--lr-scheduler is {flags['--lr-scheduler']}, but only cosineannealinglr runs here. "
+                "train.schedule may be cosine, linear or constant."
+            )
+        yield "--lr-scheduler", "train.schedule", "cosine"
+    if "--IPC" in flags:
+        _require_ipc(flags.get("--train-dir", under["recover.dir"]), flags["--IPC"])
+    yield from _optimiser(flags, under, alone)
+
+
+def _optimiser(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting]:
     """Upstream has a rate and a decay for each optimiser, and uses one pair."""
-    pair = (
-        {"--learning-rate": 1.024, "--weight-decay": 3e-5}
-        if sgd
-        else {"--adamw-lr": 0.001, "--adamw-weight-decay": 0.01}
-    )
-    keyed = zip(pair.items(), ("train.lr", "train.weight_decay"), strict=True)
-    return [(flag, key, flags.get(flag, default)) for (flag, default), key in keyed if alone or flag in flags]
+    sgd_pair = {"--learning-rate": 1.024, "--weight-decay": 3e-5}
+    adamw_pair = {"--adamw-lr": 0.001, "--adamw-weight-decay": 0.01}
+    optimizer = "sgd" if "--sgd" in flags else flags.get("--opt", under["train.optimizer"]).lower()
+    # The script with --opt has one pair for every optimiser.
+    if optimizer == "sgd" or ("--opt" in flags and not flags.keys() & adamw_pair.keys()):
+        used, unused = sgd_pair, adamw_pair
+    else:
+        used, unused = adamw_pair, sgd_pair
+    defaults = sgd_pair if optimizer == "sgd" else adamw_pair
+    for flag, key, default in zip(used, ("train.lr", "train.weight_decay"), defaults.values(), strict=True):
+        if alone or flag in flags:
+            yield flag, key, flags.get(flag, default)
+    for flag in sorted(flags.keys() & unused.keys()):
+        warn(f"{flag} is ignored, as it is upstream: {optimizer} takes {' and '.join(used)}")
+
+
+def _require_ipc(images: str | None, ipc: int) -> None:
+    """Upstream takes each class's first images. A student here takes its whole folder, so that must hold no more."""
+    from redistill.sources.listing import list_folder  # It needs torch, which `--help` should not wait for.
+
+    if images is None:
+        raise RedistillError("--IPC counts the images of --train-dir, which is not given. Give it, or leave out --IPC.")
+    most = int(list_folder(Path(images).expanduser()).targets.bincount().max())
+    if most > ipc:
+        raise RedistillError(
+            f"--IPC is {ipc}, but {images} has up to {most} images a class, and a student trains on its whole folder. "
+            f"Copy the first {ipc} with `redistill import {shlex.quote(images)} --ipc {ipc} --out DIR`, "
+            "and train on DIR."
+        )
+    if most < ipc:
+        warn(f"--IPC is {ipc}, but {images} has at most {most} images a class")

@@ -1,0 +1,79 @@
+"""The image folder that `import` writes. It appears whole or not at all, and replaces only an earlier import."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from redistill.errors import RedistillError, listed
+from redistill.runtime.console import say, warn
+from redistill.sources.folder import FolderSource
+from redistill.store.files import digest, digest_of_file
+from redistill.tools.pictures import grid, image_rows, save
+
+RECORD = "import.json"
+PREVIEW = "preview.png"
+
+
+def write_folder(out: Path, images: Iterable[tuple[str, bytes]], origin: dict[str, Any], overwrite: bool) -> None:
+    """`images`: each file's path in the folder, and its bytes. `origin` says, in the record, what they came from."""
+    earlier = earlier_import(out)
+    place = out.resolve()
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{place.name}.", suffix=".partial", dir=place.parent) as scratch:
+        new = Path(scratch, "new")
+        files = {}
+        for name, data in images:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).write_bytes(data)
+            files[name] = digest(data)
+        if not overwrite and any(files.get(name) != known for name, known in earlier.items() if name != PREVIEW):
+            raise RedistillError(f"{out} holds another import. Choose another folder, or pass --overwrite.")
+        class_of_each = [name.partition("/")[0] for name in files]
+        save(grid(image_rows(new)), new / PREVIEW)
+        files[PREVIEW] = digest_of_file(new / PREVIEW)
+        (new / RECORD).write_text(json.dumps({"imported_from": origin, "files": files}, indent=1) + "\n")
+        if place.exists():
+            earlier_import(out)  # The user may have put something there meanwhile.
+            place.rename(Path(scratch, "old"))
+        new.rename(place)
+    say(f"images: {len(class_of_each):,} of {len(set(class_of_each)):,} classes, in {out}")
+    say(f"picture: {out / PREVIEW}")
+    say(f"to use them: redistill run --config RECIPE --set {shlex.quote(f'recover.dir={out}')}")
+
+
+def earlier_import(out: Path) -> dict[str, str]:
+    """The digest of each file in `out`. It is refused unless `import` wrote them all, as they now are."""
+    if not out.exists():
+        return {}
+    if not out.is_dir() or out.resolve() == Path.cwd():
+        raise RedistillError(f"--out {out} is a file, or the working folder. Name a new folder.")
+    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_symlink() or not path.is_dir()}
+    try:
+        record = json.loads((out / RECORD).read_bytes())
+        recorded = dict(record["files"]) if "imported_from" in record else {}
+    except (OSError, ValueError, LookupError, TypeError):
+        recorded = {}
+    if recorded:
+        present.remove(RECORD)
+    theirs = [name for name in sorted(present) if name not in recorded or digest_of_file(out / name) != recorded[name]]
+    if theirs:
+        raise RedistillError(
+            f"{out} holds files that `redistill import` did not write: {listed(theirs)}. Choose a new or empty folder."
+        )
+    return {name: recorded[name] for name in present}
+
+
+def copy_images(folder: Path, source: Path, out: Path, ipc: int | None, overwrite: bool) -> None:
+    """Copy the class folders that `source` unpacked to: all their images, or the first `ipc` of each."""
+    earlier_import(out)
+    images = FolderSource(folder)
+    members: dict[int, list[str]] = {}
+    for name, target in zip(images.names, images.targets.tolist(), strict=True):
+        members.setdefault(target, []).append(name)
+    if ipc is not None and (few := [images.classes[target] for target, names in members.items() if len(names) < ipc]):
+        warn(f"--ipc is {ipc}, but {source} has fewer images of {listed(few)}")
+    files = ((name, (folder / name).read_bytes()) for names in members.values() for name in names[:ipc])
+    write_folder(out, files, {"file": source.name, "ipc": ipc}, overwrite)
