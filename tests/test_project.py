@@ -17,8 +17,8 @@ from redistill.recipe.schema import DEFAULTS
 
 SOURCE = ROOT / "src/redistill"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-LAYERS = """__main__ cli api tools upstream pipeline planning stages methods training batches fetcher labels
-sources store models runtime recipe errors"""
+LAYERS = """__main__ cli api comparison tools upstream pipeline planning stages methods training batches
+fetcher labels sources store models runtime recipe errors"""
 
 
 def imports_of(path):

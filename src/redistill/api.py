@@ -1,17 +1,23 @@
-"""`redistill.run`."""
+"""`redistill.run`, `compare` and `evaluate`. Each checks its recipe before it imports torch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from redistill.recipe.loading import load_recipe
+from redistill.errors import RedistillError
+from redistill.recipe.loading import Layer, layer, load_recipe
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import is_speaker
 from redistill.runtime.threads import limit_spinning
 from redistill.store.report import Report
 
+PathLike = str | os.PathLike[str]
+
 
 def run(
-    config: str | os.PathLike[str] | None = None,
-    run_dir: str | os.PathLike[str] | None = None,
+    config: PathLike | None = None,
+    run_dir: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     overwrite: bool = False,
@@ -27,3 +33,72 @@ def run(
 
     execute(recipe, overwrite=overwrite)
     return Report.read(recipe.folder("train"))
+
+
+def compare(
+    config: PathLike | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    seeds: int = 3,
+    *,
+    out: PathLike,
+    runs: Sequence[PathLike] = (),
+    run_dir: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    random: bool = True,
+    full_data: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> dict[str, Any] | None:
+    """Run a recipe at every combination of the values in `vary`, or tabulate finished `runs`.
+
+    Writes the table into `out`, and returns what `results.json` holds, or None for a dry run. A row that failed has an
+    `error`. `random` and `full_data` add baselines. Finished stages of the run in `run_dir` are used where they fit.
+    """
+    fixed = layer((overrides or {}).items(), "overrides")
+    if runs and (config or vary or fixed or run_dir or full_data):
+        raise RedistillError("compare takes either finished runs or a recipe to vary, not both")
+    if twice := sorted(fixed.keys() & set(vary or ())):
+        raise RedistillError(f"{twice[0]} is both set and varied. Keep one.")
+
+    def load(cell: Layer) -> Recipe:
+        return load_recipe(config, run_dir, [fixed | cell])  # In one layer, a varied method undoes no key that is set.
+
+    if not runs:
+        load({})
+    limit_spinning()
+    from redistill.comparison import finished, grid, tables
+
+    folder = Path(out).expanduser()
+    tables.require_free(folder)
+    results: dict[str, Any] | None
+    if runs:
+        results = finished.compare_runs([Path(run).expanduser() for run in runs])
+    else:
+        results = grid.compare_grid(load, vary or {}, seeds, folder, random, full_data, overwrite, dry_run)
+    if results is not None and not dry_run and is_speaker():
+        tables.write_all(results, folder)
+    return results
+
+
+def evaluate(
+    config: PathLike | None = None,
+    run_dir: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    seeds: int = 3,
+    students: Sequence[str] = (),
+    redraw: bool = False,
+    full_data: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> dict[str, Any] | None:
+    """Train students on a run's images and on its baselines. Returns what its `evaluate/results.json` holds.
+
+    A seed changes a student's first weights or, with `redraw`, its images and views too. A dry run returns None.
+    """
+    recipe = load_recipe(config, run_dir, overrides)
+    limit_spinning()
+    from redistill.comparison import evaluation
+
+    models = list(dict.fromkeys(students)) or [recipe.train.model]
+    return evaluation.evaluate(recipe, seeds, models, redraw, full_data, overwrite, dry_run)

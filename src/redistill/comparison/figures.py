@@ -1,0 +1,88 @@
+"""The figures of finished students: scores over seeds, bytes and time. A missing figure is None, never 0."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from redistill.errors import RedistillError
+from redistill.planning.folders import log_name
+from redistill.recipe.schema import STAGES, Recipe
+from redistill.runtime.metrics import stage_seconds
+from redistill.sources.folder import FolderSource
+from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.places import is_same, owner_of
+from redistill.store.report import Report
+
+# Student's t at 97.5 %, for 1 to 10 degrees of freedom.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+
+
+def summary(recipes: Sequence[Recipe]) -> dict[str, Any]:
+    """One recipe for each seed. Bytes and seconds are means over them."""
+    reports = [Report.read(recipe.folder("train")) for recipe in recipes]
+    top1 = [report.top1 for report in reports if report.top1 is not None]
+    if len(top1) < len(reports):
+        raise RedistillError(
+            f"{recipes[0].folder('train')} has no score, as it had no validation images. Set data.val."
+        )
+    sizes = [stored_bytes(recipe) for recipe in recipes]
+    return {
+        "top1": top1,
+        "mean": statistics.fmean(top1),
+        "std": statistics.stdev(top1) if len(top1) > 1 else None,
+        "balanced_top1": [report.balanced_top1 for report in reports],
+        "val_overlap": max((r.val_overlap for r in reports if r.val_overlap is not None), default=None),
+        "views": reports[0].views,
+        "bytes": {name: round(statistics.fmean(size[name] for size in sizes)) for name in sizes[0]},
+        "stage_seconds": {stage: statistics.fmean(seconds(recipe, stage) for recipe in recipes) for stage in STAGES},
+        "students": [str(recipe.folder("train")) for recipe in recipes],
+    }
+
+
+def stored_bytes(recipe: Recipe) -> dict[str, int]:
+    """What a recipient needs, manifests included. Online labels need the teacher instead, which is not counted."""
+    images = _folder_bytes(recipe.folder("recover"))
+    labels = _folder_bytes(recipe.folder("relabel")) if recipe.train.labels == "stored" else 0
+    return {"images": images, "labels": labels, "total": images + labels}
+
+
+def _folder_bytes(folder: Path) -> int:
+    if manifest := read_manifest(folder / MANIFEST):
+        return manifest.bytes + (folder / MANIFEST).stat().st_size
+    return int(FolderSource(folder).sizes.sum())
+
+
+def seconds(recipe: Recipe, stage: str) -> float:
+    """From the logs of whichever run made the stage."""
+    folder = recipe.folder(stage)
+    if stage == "relabel" and recipe.train.labels != "stored":
+        return 0.0
+    owner = owner_of(folder) or recipe.run_dir
+    if is_same(owner, recipe.run_dir):
+        return stage_seconds(owner, log_name(recipe, stage))
+    section = getattr(recipe, stage).model_copy(update={"dir": folder})
+    return stage_seconds(owner, log_name(recipe.model_copy(update={"run_dir": owner, stage: section}), stage))
+
+
+def difference(ones: Sequence[float], others: Sequence[float], paired: bool) -> dict[str, Any]:
+    """The difference of the means, with its 95 % confidence interval: a paired t interval, or else Welch's."""
+    mean = statistics.fmean(ones) - statistics.fmean(others)
+    if min(len(ones), len(others)) < 2:
+        return {"mean": mean, "interval": None}
+    if paired:
+        variance = statistics.variance(one - other for one, other in zip(ones, others, strict=True)) / len(ones)
+        freedom = len(ones) - 1
+    else:
+        parts = [(statistics.variance(scores) / len(scores), len(scores) - 1) for scores in (ones, others)]
+        variance = sum(part for part, _ in parts)
+        freedom = int(variance**2 / sum(part**2 / own for part, own in parts) + 1e-9) if variance else 1
+    margin = _t_quantile(freedom) * math.sqrt(variance)
+    return {"mean": mean, "interval": [mean - margin, mean + margin]}
+
+
+def _t_quantile(freedom: int) -> float:
+    if freedom <= len(_T):
+        return _T[freedom - 1]
+    return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3  # Fisher's expansion.

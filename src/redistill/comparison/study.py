@@ -1,0 +1,154 @@
+"""Many recipes, planned together so that each stage with the same identity is run once."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from redistill.errors import RedistillError
+from redistill.pipeline import execute
+from redistill.planning.recorded import with_recorded_settings, with_recorded_split
+from redistill.recipe.schema import STAGES, Recipe, Stated
+from redistill.runtime.console import notice
+from redistill.runtime.context import Runtime
+from redistill.runtime.ranks import Ranks
+from redistill.sources.split import Split
+from redistill.stages.order import ORDER
+from redistill.stages.products import Products
+from redistill.stages.stage import Job, Stage
+from redistill.store.files import digest_of_json
+
+Home = Callable[[str, str], Path | None]
+"""From a stage's name and key to the run folder that makes it. None leaves it where its recipe has it."""
+
+
+@dataclass(eq=False)
+class Task:
+    """One stage, which any number of trials may need."""
+
+    stage: str
+    title: str
+    """Of the first trial that needs it."""
+    recipe: Recipe
+    after: Products
+    job: Job | None
+    """None if it is done."""
+    needs: list["Task"]
+    error: str | None = None
+
+
+@dataclass(eq=False)
+class Trial:
+    """One student, with all that leads to it."""
+
+    recipe: Recipe
+    """Once planned, it names the folder of every stage."""
+    tasks: list[Task] = field(default_factory=list)
+    products: Products | None = None
+    refusal: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        return self.refusal or next((task.error for task in self.tasks if task.error), None)
+
+
+def with_folders(recipe: Recipe, run_dir: Path, **folders: Path | None) -> Recipe:
+    sections = {stage: getattr(recipe, stage).model_copy(update={"dir": place}) for stage, place in folders.items()}
+    return recipe.model_copy(update={"run_dir": run_dir, **sections})
+
+
+class Study:
+    def __init__(self, overwrite: bool = False, runtime_keys: tuple[str, ...] = ()) -> None:
+        """`runtime_keys`: those under study, which set stages apart though they are no part of an identity."""
+        self.tasks: dict[tuple[str, str], Task] = {}
+        self._overwrite = overwrite
+        self._runtime_keys = runtime_keys
+        self._splits: dict[str, Split] = {}
+
+    def add(self, recipe: Recipe, title: str, home: Home) -> Trial:
+        """A stage that is done in the recipe's own folder is used there. Any other is made where `home` says."""
+        trial = Trial(recipe)
+        try:
+            recipe = with_recorded_split(recipe, self._split(recipe), [], (), False)[0]
+            products = Products(self._split(recipe))
+            for stage in ORDER.values():
+                if stage.unneeded(recipe, products, False):
+                    recipe = with_recorded_settings(recipe, stage)
+                    products = stage.read(recipe, products)
+                    continue
+                key = stage.name, self._key(stage, recipe, products)
+                if key not in self.tasks:
+                    self.tasks[key] = self._plan(stage, recipe, products, title, home(*key), list(trial.tasks))
+                task = self.tasks[key]
+                trial.tasks.append(task)
+                recipe = with_folders(recipe, recipe.run_dir, **{stage.name: task.recipe.folder(stage.name)})
+                made = STAGES[stage.name]
+                if hasattr(products, made):
+                    products = replace(products, **{made: getattr(task.after, made)})
+            trial.recipe, trial.products = recipe, products
+        except RedistillError as error:
+            trial.refusal = str(error)
+        return trial
+
+    def _split(self, recipe: Recipe) -> Split:
+        """The real images are listed and read once."""
+        key = f"{recipe.data.model_dump_json()} {recipe.split_seed}"
+        return self._splits.setdefault(key, Split(recipe.data, recipe.split_seed))
+
+    def _key(self, stage: Stage, recipe: Recipe, before: Products) -> str:
+        nowhere = with_folders(recipe, recipe.run_dir, **{stage.name: recipe.run_dir / ".nowhere"})
+        parts = [stage.status(nowhere, before, False).output.spec.identity, recipe.settings(*self._runtime_keys)]
+        if stage.name == "train":
+            parts += [before.split.val_identity(), recipe.settings("data.val_crop")]
+        return digest_of_json(parts)[:10]
+
+    def _plan(
+        self, stage: Stage, recipe: Recipe, before: Products, title: str, run_dir: Path | None, needs: list[Task]
+    ) -> Task:
+        status = stage.status(recipe, before, False)
+        is_there = status.done and not status.differences and not self._runtime_keys
+        if run_dir is not None and not is_there:
+            if status.differences and getattr(recipe, stage.name).dir:
+                notice(
+                    f"{recipe.folder(stage.name)} does not fit {title}, so it gets a {STAGES[stage.name]} of its own"
+                )
+            place = list(STAGES).index(stage.name)
+            folders = {name: recipe.folder(name) if at < place else None for at, name in enumerate(STAGES)}
+            recipe = with_folders(recipe, run_dir, **folders)
+            status = stage.status(recipe, before, False)
+        if status.differences and not self._overwrite:
+            raise status.output.refusal(status.differences)
+        if status.done and not status.differences:
+            return Task(stage.name, title, recipe, stage.read(recipe, before), None, needs)
+        job = stage.plan(recipe, before)
+        return Task(stage.name, title, recipe, job.after, job, needs)
+
+    @property
+    def pending(self) -> list[Task]:
+        return [task for stage in STAGES for task in self.tasks.values() if task.stage == stage and task.job]
+
+    def run(self, runtime: Runtime, go_on: bool) -> None:
+        """Each task runs on one rank, so that no result depends on their number. With `go_on`, a failure is noted."""
+        ranks, pending = runtime.ranks, self.pending
+        for stage in STAGES:
+            ready = [task for task in pending if task.stage == stage and not any(need.error for need in task.needs)]
+            with ranks.apart():
+                for task in ranks.share(ready):
+                    print(f"[{pending.index(task) + 1}/{len(pending)}] {stage} for {task.title}", flush=True)
+                    self._run(task, runtime, go_on)
+            for task, *errors in zip(ready, *ranks.gather([task.error for task in ready]), strict=True):
+                task.error = next(filter(None, errors), None)
+
+    def _run(self, task: Task, runtime: Runtime, go_on: bool) -> None:
+        recipe = task.recipe.with_stated(Stated(task.recipe.stated.anywhere))
+        try:
+            own = runtime if recipe.runtime == runtime.settings else Runtime.start(recipe.runtime)
+            execute(recipe, [task.stage], self._overwrite, runtime=replace(own, ranks=Ranks(), watch=runtime.watch))
+        except Exception as error:
+            if not go_on:
+                raise
+            if not isinstance(error, RedistillError):  # Most likely in a plug-in, whose author needs to see where.
+                traceback.print_exc()
+            task.error = str(error) if isinstance(error, RedistillError) else f"{type(error).__name__}: {error}"
+            print(f"failed: {task.stage} for {task.title}: {task.error}", file=sys.stderr, flush=True)
