@@ -22,6 +22,8 @@ class Needs:
     """The most real images of each class that it looks at."""
     passes: int = 0
     """How often a teacher is shown each of those."""
+    divides_classes: bool = False
+    """Whether it divides each class among `recover.ipc` images, so that every image depends on that number."""
     keys: tuple[str, ...] = ()
     """The keys of the `recover` section that it reads."""
 

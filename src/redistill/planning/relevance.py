@@ -19,7 +19,7 @@ Idle = tuple[str, list[str]]
 _OF_THE_LOOP = (
     "iterations batch_size lr lr_scale loss views crop_scale own_crop_scale flip jitter curriculum milestone "
 )
-_OF_THE_LOOP += "rounds residual"
+_OF_THE_LOOP += "rounds residual levels"
 
 
 def tell_of_idle_keys(decisions: Decisions) -> None:
@@ -96,6 +96,10 @@ def _optimisation(section: str, settings: Optimisation) -> Iterator[Idle]:
 
 
 def _squeeze(recipe: Recipe, before: Products) -> Iterator[Idle]:
+    if recipe.squeeze.freeze:
+        yield "squeeze.freeze is true", [f"squeeze.{key}" for key in Augmentation.model_fields if key != "batch_size"]
+    if recipe.data.image_size != "auto":
+        yield "data.image_size is set", ["squeeze.cpu_image_size"]
     yield from _views("squeeze", recipe.squeeze)
     yield from _optimisation("squeeze", recipe.squeeze)
 

@@ -170,11 +170,14 @@ class Squeeze(Augmentation, Optimisation):
     seed: Seed | None = None
     """The teacher's own seed; by default the recipe's."""
     epochs: Count | Auto = "auto"
-    """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30)."""
+    """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30), or at 200,000
+    with `freeze` (10 to 300)."""
     init: Text | None = None
     """`pretrained` or a file: fine-tune those weights under a new head."""
     freeze: bool = False
-    """Train only a new head on the backbone that `init` names."""
+    """Train only a new head, on features of each image's centre. The backbone is `init`, by default `pretrained`."""
+    cpu_image_size: Side | None = None
+    """What `data.image_size: auto` means for a teacher that is first trained without a GPU."""
     balance: bool = False
     """Show every class equally often, however many images it has."""
     label_smoothing: Fraction = 0.0
@@ -195,8 +198,8 @@ class Recover(Section):
     seed: Seed | None = None
     """The images' own seed; by default the recipe's."""
     method: PartName = "sre2l"
-    """A preset of `start`, `optimise`, `loss`, `options`, `views`, `lr_scale`, `statistics`, `curriculum` and
-    `rounds`. State one of those beside it to vary the method."""
+    """A preset of `start`, `optimise`, `loss`, `options`, `views`, `lr_scale`, `statistics`, `curriculum`,
+    `rounds` and `levels`. State one of those beside it to vary the method."""
     ipc: Annotated[int, Field(gt=0, le=100_000)] = 10
     """Images per class."""
     ipc_start: Index | None = None
@@ -233,11 +236,12 @@ class Recover(Section):
     folders: Literal["names", "upstream"] = "names"
     """Name each class's folder after it, or as upstream does: `new007`."""
     start: PartName = "noise"
-    """Where the images start: `noise`, `real`, `patches`, `spanning`, `herding`, `k-center`, or a registered start."""
+    """Where the images start: `noise`, `real`, `patches`, `spanning`, `herding`, `k-center`, `nearest`, or a
+    registered start."""
     optimise: bool = True
     """Whether the start is optimised at all."""
     loss: PartName = "inversion"
-    """What is minimised: `inversion`, `regression`, or a registered loss."""
+    """What is minimised: `inversion`, `regression`, `centroid`, or a registered loss."""
     options: Options = Field(default={})
     """The keywords of a registered start or loss, as in `recover.options.weight=2`."""
     views: Literal["shared", "own"] = "shared"
@@ -251,6 +255,8 @@ class Recover(Section):
     rounds: Annotated[tuple[Area, ...], Field(min_length=1)] | Auto = (1.0,)
     """The side of each round of steps, as a share of the image's. auto is FADRM's 200, 224, 200 and 224 of 224, or
     four full-size rounds up to 64 px."""
+    levels: Annotated[int, Field(ge=1, le=12)] = 1
+    """Each step changes the images at so many resolutions, each half the last. Coarse changes suit more networks."""
     own_crop_scale: AreaRange = (0.5, 1.0)
     """With `views: own`, this replaces `crop_scale` and `jitter`."""
     milestone: Positive = 1.0
@@ -326,7 +332,7 @@ class Train(Optimisation):
     init: Text | None = None
     """`pretrained` or a file: start from those weights under a new head, with their own mean and std."""
     freeze: bool = False
-    """Train only a new head on the backbone that `init` names."""
+    """Train only a new head. The backbone is `init`, by default `pretrained`."""
     epochs: Count | None = None
     """By default, all of relabel's."""
     image_size: Side | None = None
@@ -442,6 +448,8 @@ ADDED_LATER = {
     *(f"{stage}.{key}" for stage in ("squeeze", "relabel") for key in ("within_tiles", "within_tiles_share")),
     "squeeze.balance",
     "squeeze.freeze",
+    "squeeze.cpu_image_size",
+    "recover.levels",
     "train.freeze",
     "train.init",
     "recover.options",

@@ -135,6 +135,8 @@ def _output(recipe: Recipe, before: Products) -> Output:
     shaping = recipe.stage_settings("recover", *other_keys, without=without)
     if options := checked_options(parts, settings.options, "recover"):
         shaping["recover.options"] = options
+    if any(needs.divides_classes for needs in needs_of(settings, teacher.card.preprocessing.image_size)):
+        shaping["recover.ipc"] = settings.ipc
     for part in parts:
         inputs |= part.code
     whole = settings.ipc_start is None

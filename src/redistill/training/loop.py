@@ -27,7 +27,8 @@ class Course:
     steps_an_epoch: int
     batches: Callable[[range], Generator[Batch, None, None]]
     """Gives the batches of the given steps."""
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | None
+    """None if the batches hold features, of which there is no picture."""
     validation: Validation | None
 
 
@@ -59,7 +60,7 @@ def fit(learner: Learner, course: Course, checkpoint: Path, runtime: Runtime, mo
             loss = learner.step(batch, step.number, lr)
             validating = step.is_last or step.ends(val_epochs * course.steps_an_epoch)
             step.record({"loss": loss}, batch.total_rows, lr, check=validating)
-            if step.number == 0:
+            if step.number == 0 and course.preprocessing is not None:
                 monitor.picture("batch", course.preprocessing.to_pixels(batch.images))
             if validating:
                 scores = validate(learner, course.validation, runtime)

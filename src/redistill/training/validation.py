@@ -1,7 +1,7 @@
 """Accuracy on real images, overall and for each class, each counted once whatever the number of ranks."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -101,14 +101,19 @@ class Validation:
             cache = ImageCache(source, preprocessing.channels, cache_bytes)
             self._views = Views(cache, source.targets, self._planner, preprocessing, runtime.device)
 
+    def _batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's images and their targets."""
+        if self._views is not None:
+            for batch in stream(self._views, [BatchKey(0, n) for n in range(self._planner.batches)], self._runtime):
+                yield batch.images, batch.targets
+
     @torch.no_grad()
     def __call__(self, network: Callable[[torch.Tensor], torch.Tensor]) -> Scores:
         # A row for each image: its class, then the network's five likeliest.
         rows = [torch.zeros(0, 1 + min(5, len(self._classes)), dtype=torch.int64, device=self._runtime.device)]
-        if self._views is not None:
-            for batch in stream(self._views, [BatchKey(0, n) for n in range(self._planner.batches)], self._runtime):
-                likeliest = network(batch.images).topk(min(5, len(self._classes))).indices
-                rows.append(torch.cat([batch.targets[:, None], likeliest], dim=1))
+        for images, targets in self._batches():
+            likeliest = network(images).topk(min(5, len(self._classes))).indices
+            rows.append(torch.cat([targets[:, None], likeliest], dim=1))
         table = np.concatenate(self._runtime.ranks.gather(torch.cat(rows).cpu().numpy()))
         hits = table[:, 1:] == table[:, :1]
         top1, top5 = (round(100 * int(count) / len(table), 4) for count in (hits[:, 0].sum(), hits.sum()))
