@@ -1,4 +1,7 @@
-# CIFAR-100 at IPC 50 with the normalisation of SRe2L's scripts, which its teachers need. Not yet measured by us.
+# CIFAR-100 at IPC 50, with the normalisation that the teachers of SRe2L's scripts need
+# data: set data.download=true, data.root, or data.train and data.val
+# paper: SRe2L, 2023: its CIFAR-100 scripts
+# ours: not measured
 base: cifar100
 data:
   image_size: 32

@@ -1,4 +1,7 @@
 # The defaults of upstream's flags. The launchers use it when they get those flags and no recipe.
+# data: ImageNet's validation images, from image-net.org. Give them with --val-dir.
+# paper: SRe2L, 2023: no figure, since these defaults are not the paper's settings
+# ours: not measured
 base: imagenet1k-sre2l
 teacher:
   weights: pretrained

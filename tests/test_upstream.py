@@ -202,6 +202,15 @@ def test_our_data_set_takes_an_upstream_folder(tmp_path):
             {"train.labels": "online", "teacher.model": "resnet50", "relabel.batch_size": 1024}
             | {"relabel.mix": "mixup", "relabel.mix_alpha": 0.3},
         ),
+        (
+            "train --teacher-model resnet18 --batch-size 512 --gradient-accumulation-steps 2",
+            {"relabel.batch_size": 1024, "train.accumulation": 2},
+        ),
+        (
+            "train --config tiny-imagenet-sre2l",
+            {"train.optimizer": "sgd", "train.lr": 0.2, "relabel.batch_size": 256, "relabel.epochs": 100}
+            | {"relabel.mix": "none", "train.loss": "kl_t2", "train.temperature": 20},
+        ),
         ("train --teacher-model resnet50 --fkd-path f", {"train.labels": "stored"}),
         (
             "train --config tiny-imagenet --model resnet18 --teacher-path t.pth --syn-data-path s --batch-size 256 "

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from redistill.errors import RedistillError, listed
-from redistill.methods.groups import class_folders
+from redistill.methods.grouping import class_folders
 from redistill.models.card import Classes
 from redistill.recipe.schema import Recipe, Recover
 from redistill.runtime.console import say, warn

@@ -69,9 +69,14 @@ VALUES: dict[str, dict[str, str | None]] = {
 WHOLE_NUMBERS: dict[str, dict[str, tuple[int, int]]] = {
     "recover": {"--num-classes": (1, 10**6)},
     "relabel": {},
-    "train": {"--batch-size": (0, 2**63 - 1), "--fkd_seed": (0, 2**63 - 1), "--IPC": (1, 2**63 - 1)},
+    "train": {
+        "--batch-size": (0, 2**63 - 1),
+        "--gradient-accumulation-steps": (1, 2**63 - 1),
+        "--fkd_seed": (0, 2**63 - 1),
+        "--IPC": (1, 2**63 - 1),
+    },
 }
-"""The range of each number that no recipe key checks."""
+"""The range of each number that code uses before the recipe has checked it."""
 
 SWITCHES: dict[str, dict[str, dict[str, str]]] = {
     "recover": {},

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
-from redistill.runtime.console import warn
+from redistill.runtime.console import notice, warn
 from redistill.upstream.flag_tables import IGNORED, IGNORED_SWITCHES, SWITCHES, VALUES, WHOLE_NUMBERS
 
 Flags = dict[str, Any]
@@ -105,7 +105,7 @@ def _recover(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setti
 def _curriculum(flags: Flags, under: dict[str, Any]) -> Iterator[Setting]:
     """CDA's. Upstream turns it off with a milestone of 0."""
     if "--milestone" not in flags:
-        warn(f"--milestone is {under['recover.milestone']:g} here unless you give it. Upstream's 0 is no curriculum.")
+        notice(f"--milestone is {under['recover.milestone']:g} here unless you give it. Upstream's 0 is no curriculum.")
     elif _is_zero(flags["--milestone"]):
         yield "--milestone", "recover.curriculum", "none"
         return
@@ -141,7 +141,7 @@ def _mix_alpha(flags: Flags, under: dict[str, Any]) -> Iterator[Setting]:
         if flag == f"--{mix}" and flag in flags:
             yield flag, "relabel.mix_alpha", flags[flag]
         elif flag in flags:
-            warn(f"{flag} is ignored: --mix-type is {mix}")
+            notice(f"{flag} is ignored: --mix-type is {mix}")
 
 
 def _train(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting]:
@@ -152,14 +152,16 @@ def _train(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Setting
         yield "--teacher-model", "train.labels", "online"
     if online or under["train.labels"] != "stored":
         if alone or "--batch-size" in flags:
-            yield "--batch-size", "relabel.batch_size", flags.get("--batch-size", _UPSTREAM_BATCH)
+            # train_KD.py joins several batches into one step, where train.accumulation splits one.
+            joined = flags.get("--gradient-accumulation-steps", 1) if online else 1
+            yield "--batch-size", "relabel.batch_size", joined * flags.get("--batch-size", _UPSTREAM_BATCH)
         for flag, key in (("--mix-type", "relabel.mix"), ("--fkd_seed", "seed")):
             if flag in flags:
                 yield flag, key, flags[flag]
         yield from _mix_alpha(flags, under)
     else:
         for flag in sorted(flags.keys() & {"--mixup", "--cutmix"}):
-            warn(f"{flag} is ignored: the stored labels hold their mixes")
+            notice(f"{flag} is ignored: the stored labels hold their mixes")
     if "--lr-scheduler" in flags:
         if flags["--lr-scheduler"].lower() != "cosineannealinglr":
             raise RedistillError(
@@ -187,7 +189,7 @@ def _optimiser(flags: Flags, under: dict[str, Any], alone: bool) -> Iterator[Set
         if alone or flag in flags:
             yield flag, key, flags.get(flag, default)
     for flag in sorted(flags.keys() & unused.keys()):
-        warn(f"{flag} is ignored, as it is upstream: {optimizer} takes {' and '.join(used)}")
+        notice(f"{flag} is ignored, as it is upstream: {optimizer} takes {' and '.join(used)}")
 
 
 def _require_ipc(images: str | None, ipc: int) -> None:
