@@ -1,6 +1,8 @@
 import json
 import shutil
 from functools import partial
+from itertools import count
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -13,8 +15,11 @@ import redistill
 from redistill import RedistillError
 from redistill.labels.bits import pack_bits, unpack_bits
 from redistill.labels.codecs.base import signal_lost
+from redistill.labels.codecs.budget import Budget, Shape
 from redistill.labels.codecs.choosing import CODECS, Choice, unpack_codec
+from redistill.labels.codecs.components import leading_components
 from redistill.labels.codecs.plain import TopK
+from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore
 from redistill.recipe.schema import Encoding
 
@@ -28,10 +33,19 @@ def logits(rows, seed=0, columns=200, peak=0):
     return values.astype(np.float32)
 
 
-def fitted(draw=logits, **settings):
-    return Choice(Encoding(**settings), 200, views=10**6, growing_bytes=0, fixed_bytes=0).fit(
-        (None, row[None]) for row in draw(2000)
-    )
+def plan_of(values):
+    rows = len(values)
+    return Plan(np.arange(rows) % 100, np.ones((rows, 4), np.int64), np.zeros(rows, bool))
+
+
+def round_trip(codec, values):
+    return codec.round_trip(plan_of(values), values)
+
+
+def fitted(draw=logits, columns=200, **settings):
+    shape = Shape(columns, images=100, side=32, epochs=10**4, epoch_views=100, epoch_batches=1)
+    batches = ((plan_of(values), values) for values in (draw(100, seed) for seed in count(100)))
+    return Choice(Budget(Encoding(**settings), shape)).fit(batches)
 
 
 def softmax(values, temperature):
@@ -53,12 +67,13 @@ def test_signal_lost_follows_its_formula():
 
 
 @pytest.mark.parametrize(
-    ("name", "most_lost"), [("fp32", 0), ("fp16", 1e-6), ("int8", 1e-3), ("topk", 0.9), ("pca", 0.05)]
+    ("name", "most_lost"),
+    [("fp32", 0), ("fp16", 1e-6), ("int8", 1e-3), ("topk", 0.9), ("pca", 0.05), ("predicted", 0.1)],
 )
 def test_each_codec_takes_the_bits_it_says_and_decodes_from_its_file(name, most_lost):
     chosen, views = fitted(codec=name), logits(101, seed=1)
-    data = chosen.codec.encode(views)
-    decoded = unpack_codec(chosen.pack()).codec.decode(data, 101)
+    data = chosen.codec.encode(plan_of(views), views)
+    decoded = unpack_codec(chosen.pack()).codec.decode(plan_of(views), data)
     assert len(data) == -(-101 * chosen.codec.bits // 8) and decoded.dtype == np.float32
     assert signal_lost(views, decoded, 20) <= most_lost
 
@@ -70,7 +85,7 @@ def test_topk_gives_fkds_labels(k, spread):
     kept, columns = softmax(views, 2).topk(k)
     rest = (1 - kept.sum(1, keepdim=True)) / (200 - k) * spread
     expected = rest.repeat(1, 200).scatter(1, columns, kept if spread else kept / kept.sum(1, keepdim=True))
-    torch.testing.assert_close(softmax(TopK(200, k, spread, 2).round_trip(views), 2), expected, rtol=0.01, atol=1e-9)
+    torch.testing.assert_close(softmax(round_trip(TopK(200, k, spread, 2), views), 2), expected, rtol=0.01, atol=1e-9)
 
 
 def test_at_equal_bytes_pca_loses_far_less_than_topk_and_reports_it_truly():
@@ -78,14 +93,39 @@ def test_at_equal_bytes_pca_loses_far_less_than_topk_and_reports_it_truly():
     assert pca.codec.bits == 160 >= topk.codec.bits > 160 - 16
     assert pca.signal_lost < topk.signal_lost / 20
     fresh = logits(2000, seed=1)
-    assert signal_lost(fresh, pca.codec.round_trip(fresh), 20) == pytest.approx(pca.signal_lost, rel=0.3)
+    assert signal_lost(fresh, round_trip(pca.codec, fresh), 20) == pytest.approx(pca.signal_lost, rel=0.3)
 
 
 def test_pca_keeps_the_top_logits_exact_when_the_temperature_is_low():
     peaked = partial(logits, peak=10)
     codec, views = fitted(peaked, bytes_per_view=20, temperature=1).codec, peaked(100, seed=1)
     assert codec.exact >= 1 and fitted(bytes_per_view=8, temperature=20).codec.exact == 0
-    np.testing.assert_array_equal(codec.round_trip(views).argmax(1), views.argmax(1))
+    np.testing.assert_array_equal(round_trip(codec, views).argmax(1), views.argmax(1))
+
+
+def test_leading_components_agree_with_the_singular_values():
+    centred = logits(300, columns=900) - logits(300, columns=900).mean(0)
+    _, values, directions = np.linalg.svd(centred, full_matrices=False)
+    found = leading_components(torch.from_numpy(centred), 12)
+    np.testing.assert_allclose(found.variances, values[:12] ** 2 / 300, rtol=0.01)
+    assert np.abs((found.directions * directions[:12]).sum(1)).min() > 0.99
+
+
+def test_pca_of_many_classes_never_makes_a_matrix_of_classes_by_classes(monkeypatch):
+    monkeypatch.delattr("redistill.labels.codecs.pca.all_components")
+    monkeypatch.setattr("redistill.labels.codecs.sample.Sample.usual_views", 1500)
+    wide = partial(logits, columns=4200)
+    codec, fresh = fitted(wide, 4200, bytes_per_view=12, exact_logits=0).codec, wide(100, seed=1)
+    assert codec.bits == 96 and signal_lost(fresh, round_trip(codec, fresh), 20) < 0.02
+
+
+def test_every_codec_of_the_recipe_exists_and_any_other_name_is_refused(monkeypatch):
+    assert set(get_args(Encoding.model_fields["codec"].annotation)) == {"auto", *CODECS}
+    packed = fitted(codec="int8").pack()
+    monkeypatch.delitem(CODECS, "int8")
+    for action in (lambda: fitted(codec="int8"), lambda: unpack_codec(packed)):
+        with pytest.raises(RedistillError, match="lacks the codec 'int8'"):
+            action()
 
 
 LARGER = {"relabel.epochs": 30, "relabel.batch_size": 6, "relabel.shard_views": 100, "train.epochs": 1}
@@ -110,7 +150,7 @@ def test_the_least_budget_is_named_and_kept(cli, refused, relabel, tmp_path, cod
     assert 0.6 * least < used <= least
 
 
-@pytest.mark.parametrize("codec", ["int8", "topk", "pca"])
+@pytest.mark.parametrize("codec", ["int8", "topk", "pca", "predicted"])
 def test_a_lossy_store_verifies_repairs_extends_and_trains(cli, relabel, tmp_path, codec):
     assert "of the signal lost" in cli(*relabel, f"relabel.codec={codec}", "relabel.topk=2")
     before = contents(tmp_path / "run/labels")
@@ -125,10 +165,10 @@ def test_a_lossy_store_verifies_repairs_extends_and_trains(cli, relabel, tmp_pat
     assert "agree" in cli("verify", "run", "--teacher") and "student accuracy" in cli("run", "--run-dir", "run")
 
 
-def test_pca_does_not_depend_on_the_number_of_ranks(cli, relabel, tmp_path):
-    wait(torchrun(2, "-m", "redistill", *relabel, "relabel.codec=pca"))
+def test_a_fitted_codec_does_not_depend_on_the_number_of_ranks(cli, relabel, tmp_path):
+    wait(torchrun(2, "-m", "redistill", *relabel, "relabel.codec=predicted"))
     shutil.move("run", "two")
-    cli(*relabel, "relabel.codec=pca")
+    cli(*relabel, "relabel.codec=predicted")
     assert contents(tmp_path / "run/labels") == contents(tmp_path / "two/labels")
 
 
@@ -146,3 +186,11 @@ def test_compress_keeps_the_batches_and_needs_no_teacher(cli, refused, run_dir):
     assert "only how logits are stored" in refused("compress", source, "--out", "other", "--set", "relabel.mix=none")
     assert "outside" in refused("compress", source, "--out", source, "--set", "relabel.codec=pca", "--overwrite")
     assert contents(source) == before
+
+
+@pytest.mark.parametrize("out", ["run", "run/images", "run/images/small", "run/student", "."])
+def test_compress_never_writes_into_a_run_or_over_a_stage(refused, run_dir, out):
+    shutil.copytree(run_dir / "labels", "source")
+    before = contents(run_dir)
+    assert "--out" in refused("compress", "source", "--out", out, "--overwrite", "--set", "relabel.codec=int8")
+    assert contents(run_dir) == before

@@ -7,7 +7,7 @@ import torch
 
 from redistill.batches.cache import ImageCache
 from redistill.batches.render import crop, mix_and_normalise
-from redistill.labels.codecs.base import Codec
+from redistill.labels.codecs.base import Codec, spread
 from redistill.labels.plan import Plan
 from redistill.models.card import Preprocessing
 from redistill.models.frozen import Labeller
@@ -16,6 +16,7 @@ TOLERANCE = 0.15
 """Well above what half precision or another resampler does, and well below what a wrong view or teacher does."""
 
 _MOST_ROWS = 64
+_SLACK = 1.5
 
 
 def sampled(total: int, count: int = 4) -> list[int]:
@@ -31,20 +32,30 @@ def logit_mismatch(
     codec: Codec | None = None,
 ) -> float:
     """The worst batch's distance from the stored logits, beyond what `codec` loses, over how much views differ."""
-    distances, recomputed = [], []
+    distances, coding_errors, recomputed = [], [], []
     for plan, stored in batches:
         rows = len(plan) if teacher.train_mode else min(len(plan), _MOST_ROWS)
         part = plan.for_rows(range(rows))
         pixels = crop(cache, part, preprocessing.image_size).to(device)
         images = mix_and_normalise(pixels, part, rows, *preprocessing.tensors(device))
-        recomputed.append(again := teacher(images, plan.teacher_group).cpu().numpy())
-        coding = 0.0 if codec is None else _size(again - codec.round_trip(again))
-        distances.append(_size(again - stored[:rows]) - 1.5 * coding)
+        again = teacher(images, plan.teacher_group).cpu().numpy()
+        recomputed.append(again)
+        distances.append(spread(again - stored[:rows]))
+        if codec is not None:
+            whole_batch = np.concatenate([again, stored[rows:]])
+            coding_errors.append(spread(again - codec.round_trip(plan, whole_batch)[:rows]))
+    excused = 0.0 if codec is None else _excused(np.array(coding_errors), codec)
     together = np.concatenate(recomputed)
-    scale = max(_size(together - together.mean(axis=0)), 0.1 * _size(together), 1e-6)
-    return float(np.nan_to_num(np.max(distances) / scale, nan=np.inf))
+    scale = max(spread(together - together.mean(axis=0)), 0.1 * spread(together), 1e-6)
+    return float(np.nan_to_num(np.max(np.array(distances) - excused) / scale, nan=np.inf))
 
 
-def _size(logits: np.ndarray) -> float:
-    """The root mean square, less each row's mean: a constant added to a row changes no label."""
-    return float(np.sqrt(logits.var(axis=1).mean()))
+def _excused(coding_errors: np.ndarray, codec: Codec) -> np.ndarray:
+    """How much of each batch's distance is put down to the codec.
+
+    A codec that remembers the images codes another teacher's logits badly, and that must not excuse them.
+    """
+    believable = _SLACK * codec.usual_error()
+    if coding_errors.mean() > believable:
+        coding_errors = coding_errors * believable / coding_errors.mean()
+    return _SLACK * coding_errors

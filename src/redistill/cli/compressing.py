@@ -19,7 +19,8 @@ def _compress(options: argparse.Namespace) -> None:
     from redistill.recipe.loading import resolve
     from redistill.recipe.schema import ENCODING_KEYS
 
-    (given,) = overrides = overrides_of(options)
+    overrides = overrides_of(options)
+    (given,) = overrides
     recipe = resolve(overrides)
     if not given or given.keys() - ENCODING_KEYS:
         raise RedistillError(

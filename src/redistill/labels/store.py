@@ -113,7 +113,7 @@ class LabelStore:
             )
         number = epoch * self.layout.batches + batch
         plan, rest = Plan.unpack(self.shard(self.layout.shard_of(number)).read(number))
-        return plan, self.codec.decode(rest, len(plan))
+        return plan, self.codec.decode(plan, rest)
 
     def shard(self, batches: range) -> Shard:
         if batches.start not in self._shards:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from redistill.errors import RedistillError
+from redistill.labels.codecs.budget import Budget, Shape
 from redistill.labels.codecs.choosing import Choice, Fitted
 from redistill.labels.plan import Plan
 from redistill.labels.shards import Shard, pack_shard, shard_name
@@ -32,8 +33,15 @@ def choose_codec(settings: Encoding, spec: Spec, layout: Layout, plan_bytes: int
     shards = records / layout.shard_batches + 1  # Unrounded, so that a store keeps its budget when it is extended.
     growing = plan_bytes + records * _RECORD_BYTES + round(shards * _SHARD_BYTES)
     manifest = len(json.dumps([spec.model_dump(), layout.model_dump()])) + _MANIFEST_BYTES
-    views = layout.epochs * layout.views
-    return Choice(settings, len(layout.columns), views, growing, manifest + catalog_bytes, layout.views, layout.batches)
+    shape = Shape(
+        columns=len(layout.columns),
+        images=layout.images,
+        side=layout.card.preprocessing.image_size,
+        epochs=layout.epochs,
+        epoch_views=layout.views,
+        epoch_batches=layout.batches,
+    )
+    return Choice(Budget(settings, shape, growing, manifest + catalog_bytes))
 
 
 class LabelWriter:
@@ -69,7 +77,7 @@ class LabelWriter:
 
     def write(self, batches: range, labelled: Sequence[tuple[Plan, np.ndarray]]) -> None:
         def work() -> None:
-            records = [plan.pack() + self._fitted.codec.encode(logits) for plan, logits in labelled]
+            records = [plan.pack() + self._fitted.codec.encode(plan, logits) for plan, logits in labelled]
             self.files[shard_name(batches)] = self._output.write(
                 shard_name(batches), pack_shard(records, batches, self._seal)
             )
@@ -84,15 +92,18 @@ class LabelWriter:
 
     def finish(self, catalog: Catalog, shards: dict[str, FileEntry]) -> None:
         """`shards`: those of every rank."""
-        output, layout, (codec, lost) = self._output, self._layout, self._fitted
+        output, layout = self._output, self._layout
         fixed = {CATALOG: output.write(CATALOG, catalog.pack()), CODEC: output.write(CODEC, self._fitted.pack())}
         output.finish(fixed | shards, layout.model_dump(mode="json"))
-        growing, once = (sum(entry.bytes for entry in files.values()) for files in (shards, fixed))
-        say(
-            f"labels: {size_text(growing + once)} in {output.folder}, as {codec.name}: "
-            f"{growing / (layout.epochs * layout.views):.1f} bytes a view"
-            + ("" if lost is None else f", {lost:.1%} of the signal lost")
+        growing = sum(entry.bytes for entry in shards.values())
+        once = sum(entry.bytes for entry in fixed.values())
+        summary = (
+            f"labels: {size_text(growing + once)} in {output.folder}, as {self._fitted.codec.name}: "
+            f"{growing / (layout.epochs * layout.views):.1f} bytes a view and {size_text(once)} once"
         )
+        if self._fitted.signal_lost is not None:
+            summary += f", {self._fitted.signal_lost:.1%} of the signal lost"
+        say(summary)
 
 
 def write_store(

@@ -11,15 +11,23 @@ import numpy as np
 import torch
 
 from redistill.labels.bits import pack_bits, unpack_bits
-from redistill.labels.codecs.base import Codec, from_half_bits, half_bits, largest
+from redistill.labels.codecs.base import Fitted, RowCodec, from_half_bits, half_bits, largest
+from redistill.labels.codecs.budget import Budget, Size
+from redistill.labels.codecs.components import Components, all_components, fit_levels, leading_components, nearest
+from redistill.labels.codecs.sample import Sample
 
 # The squared error of the best quantiser of a unit Gaussian, with 0 to 8 bits.
 _ERRORS = np.array([1, 0.3634, 0.1175, 0.03454, 0.009497, 0.002505, 0.00064, 0.00016, 0.00004])
-_SAMPLES_A_LEVEL = 32
+_EXACT_CHOICES = (0, 1, 2, 3, 5)
+
+MANY_COLUMNS = 4096
+"""Beyond this, only the leading components are found, and settings are tried on a part of the sample."""
+TRIAL_ROWS = 1024
+_MOST_LEADING = 1024  # A sample of 4,096 views says little about any further ones.
 
 
 @dataclass(frozen=True, eq=False)
-class Pca(Codec):
+class Pca(RowCodec):
     name = "pca"
     exact: int
     """How many of a view's largest logits are kept beside the components."""
@@ -32,9 +40,38 @@ class Pca(Codec):
     levels: np.ndarray
     """float32: the 2 ** width values that each component can take, one component after another."""
 
+    @classmethod
+    def least(cls, budget: Budget) -> Size:
+        columns = budget.shape.columns
+        bits = 1 + int(peak_widths(columns, exact_choices(budget)[0]).sum())
+        return Size(bits, once_bytes=4 * columns + _component_bytes(columns))
+
+    @classmethod
+    def most(cls, budget: Budget) -> Size:
+        fortieth_of_fp16 = 0.4 * budget.shape.columns
+        return Size(budget.bits_or(max(64, fortieth_of_fp16, cls.least(budget).view_bits)))
+
+    @classmethod
+    def fit(cls, budget: Budget, sample: Sample) -> Fitted:
+        fitting, held_out = sample.split_logits()
+        room = Room(cls.most(budget).view_bits, budget.total_bytes, budget.shape.views)
+        few_columns = budget.shape.columns <= MANY_COLUMNS
+
+        def fitted_to(logits: np.ndarray, exact: int) -> Pca | None:
+            return fit_pca(_without_peaks(logits, exact)[0], exact, room, find_all=few_columns)
+
+        trial = fitting if few_columns else fitting[-TRIAL_ROWS:]
+        scored = fitting[: TRIAL_ROWS if few_columns else TRIAL_ROWS // 4]
+        candidates = filter(None, (fitted_to(trial, exact) for exact in exact_choices(budget)))
+        best = min(candidates, key=lambda codec: codec.lost(scored, budget.settings.temperature))
+        if len(trial) < len(fitting):
+            best = fitted_to(fitting, best.exact) or best
+        return best.measured(held_out, budget)
+
     @cached_property
-    def _fields(self) -> np.ndarray:
-        return np.concatenate([self.widths, _exact_widths(self.columns, self.exact)])
+    def fields(self) -> np.ndarray:
+        """The bits of each number of a row: the components, the peaks' columns, the peaks' values."""
+        return np.concatenate([self.widths, peak_widths(self.columns, self.exact)])
 
     @cached_property
     def _first_level(self) -> np.ndarray:
@@ -47,26 +84,57 @@ class Pca(Codec):
 
     @property
     def bits(self) -> int:
-        return int(self._fields.sum())
+        return int(self.fields.sum())
 
-    def encode(self, logits: np.ndarray) -> bytes:
-        rest, top, peaks = _without_peaks(logits, self.exact)
+    def encode_rows(self, logits: np.ndarray) -> bytes:
+        return pack_bits(self.codes(*_without_peaks(logits, self.exact)), self.fields)
+
+    def decode_rows(self, data: bytes, rows: int) -> np.ndarray:
+        return self.logits(unpack_bits(data, rows, self.fields))
+
+    def codes(self, rest: np.ndarray, top: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+        """int64 [rows, fields], for [rows, columns] to approximate, and the [rows, exact] peaks to put over it."""
         values = (self._basis @ torch.from_numpy(rest - self.mean).T).numpy()
-        codes = map(_nearest, np.split(self.levels, self._first_level[1:]), values)
-        return pack_bits(np.column_stack([*codes, top, half_bits(peaks)]), self._fields)
+        cells = map(nearest, np.split(self.levels, self._first_level[1:]), values)
+        return np.column_stack([*cells, top, half_bits(peaks)])
 
-    def decode(self, data: bytes, rows: int) -> np.ndarray:
-        table, count = unpack_bits(data, rows, self._fields), len(self.widths)
-        values = torch.from_numpy(self.levels.take(table[:, :count] + self._first_level))
-        logits = torch.addmm(torch.from_numpy(self.mean), values, self._basis).numpy()
+    def logits(self, codes: np.ndarray, prediction: torch.Tensor | None = None) -> np.ndarray:
+        """The inverse of `codes`. The components are added to `prediction`, in place, if there is one."""
+        count = len(self.widths)
+        values = torch.from_numpy(self.levels.take(codes[:, :count] + self._first_level))
+        if prediction is None:
+            logits = torch.addmm(torch.from_numpy(self.mean), values, self._basis).numpy()
+        else:
+            logits = prediction.add_(torch.from_numpy(self.mean)).addmm_(values, self._basis).numpy()
         if self.exact:
-            top, peaks = np.split(table[:, count:], 2, axis=1)
+            top, peaks = np.split(codes[:, count:], 2, axis=1)
             np.put_along_axis(logits, top, from_half_bits(peaks), axis=1)
         return logits
 
 
-def _exact_widths(columns: int, exact: int) -> np.ndarray:
+@dataclass(frozen=True)
+class Room:
+    """The limits on one `Pca`."""
+
+    view_bits: float
+    total_bytes: float
+    """For all `views`, and its own arrays."""
+    views: int
+
+
+def exact_choices(budget: Budget) -> list[int]:
+    stated = budget.settings.exact_logits
+    counts = _EXACT_CHOICES if stated == "auto" else [stated]
+    return sorted({min(count, budget.shape.columns - 1) for count in counts})
+
+
+def peak_widths(columns: int, exact: int) -> np.ndarray:
     return np.repeat([(columns - 1).bit_length(), 16], exact)
+
+
+def _component_bytes(columns: int) -> int:
+    """Its direction, its width and its first two levels."""
+    return 2 * columns + 9
 
 
 def _without_peaks(logits: np.ndarray, exact: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -75,44 +143,40 @@ def _without_peaks(logits: np.ndarray, exact: int) -> tuple[np.ndarray, np.ndarr
     peaks = np.take_along_axis(logits, top, axis=1)
     rest = np.minimum(logits, peaks[:, -1:])
     centre = rest.mean(axis=1, keepdims=True)
-    return rest - centre, top[:, :exact], peaks[:, :exact] - centre
+    rest -= centre
+    return rest, top[:, :exact], peaks[:, :exact] - centre
 
 
-def _nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
-
-
-def fit_pca(sample: np.ndarray, exact: int, bits: float, total_bytes: float, views: int) -> Pca | None:
-    """The codec of at most `bits` a view, and `total_bytes` for `views` and its own arrays.
-
-    None if none is that small.
-    """
-    columns, rest = sample.shape[1], _without_peaks(sample, exact)[0]
+def fit_pca(rest: np.ndarray, exact: int, room: Room, find_all: bool) -> Pca | None:
+    """The codec for rows like `rest` with `exact` peaks beside them, or None if none fits. Modifies `rest` in place."""
+    columns = rest.shape[1]
+    peak_bits = int(peak_widths(columns, exact).sum())
     mean = rest.mean(axis=0)
-    centred = torch.from_numpy(rest - mean).double()
-    variances, vectors = (part.flip(-1).numpy() for part in torch.linalg.eigh(centred.T @ centred / len(sample)))
-
-    # Each further bit goes to the component where it removes the most error, for as long as the budget lasts.
-    gains = variances.clip(min=0)[: max(1, columns - 1), None] * -np.diff(_ERRORS)
-    component, width = np.divmod(np.argsort(-gains, axis=None, kind="stable"), gains.shape[1])
-    spent_bits = _exact_widths(columns, exact).sum() + np.arange(1, len(width) + 1)
-    array_bytes = 4 * columns + np.cumsum(np.where(width == 0, 2 * columns + 9, 4 << width))
-    affordable = (spent_bits <= bits) & (spent_bits * views / 8 + array_bytes <= total_bytes)
-    if not affordable.any():
+    rest -= mean
+    centred = torch.from_numpy(rest)
+    if find_all:
+        centred = centred.double()
+        components = all_components(centred)
+    else:  # A component takes at least a bit of each view, and its direction.
+        by_bytes = room.total_bytes / (_component_bytes(columns) + room.views / 8)
+        usable = min(room.view_bits - peak_bits, by_bytes, _MOST_LEADING)
+        components = leading_components(centred, max(1, int(usable)))
+    widths = _share_out_bits(components, peak_bits, room)
+    if not len(widths):
         return None
-    widths = np.bincount(component[affordable])
-    basis = np.ascontiguousarray(vectors.T[: len(widths)], np.float16)
-    values = (torch.from_numpy(basis).double() @ centred.T).numpy()
-    levels = np.concatenate([_levels(*pair) for pair in zip(values, widths.tolist(), strict=True)])
+    basis = np.ascontiguousarray(components.directions[: len(widths)], np.float16)
+    values = (torch.from_numpy(basis).to(centred.dtype) @ centred.T).numpy()
+    levels = np.concatenate([fit_levels(*pair) for pair in zip(values, widths.tolist(), strict=True)])
     return Pca(columns, exact, mean, basis, widths.astype(np.uint8), levels.astype(np.float32))
 
 
-def _levels(values: np.ndarray, width: int) -> np.ndarray:
-    """A Gaussian's best spacing, refined by Lloyd's algorithm where the sample is large enough to trust."""
-    count = 1 << width
-    levels = values.std() * np.sqrt(3) * torch.special.ndtri((torch.arange(count).double() + 0.5) / count).numpy()
-    for _ in range(12 if len(values) >= _SAMPLES_A_LEVEL * count else 0):
-        cells = _nearest(levels, values)
-        members = np.bincount(cells, minlength=count)
-        levels = np.where(members, np.bincount(cells, values, count) / members.clip(min=1), levels)
-    return levels
+def _share_out_bits(components: Components, peak_bits: int, room: Room) -> np.ndarray:
+    """Each further bit goes to the component where it removes the most error, for as long as the room lasts."""
+    columns = components.directions.shape[1]
+    variances = components.variances.clip(min=0)[: max(1, columns - 1)]  # Centred rows span one fewer.
+    gains = variances[:, None] * -np.diff(_ERRORS)
+    component, width = np.divmod(np.argsort(-gains, axis=None, kind="stable"), gains.shape[1])
+    spent_bits = peak_bits + np.arange(1, len(width) + 1)
+    array_bytes = 4 * columns + np.cumsum(np.where(width == 0, _component_bytes(columns), 4 << width))
+    affordable = (spent_bits <= room.view_bits) & (spent_bits * room.views / 8 + array_bytes <= room.total_bytes)
+    return np.bincount(component[affordable])

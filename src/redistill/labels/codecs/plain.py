@@ -1,4 +1,4 @@
-"""Codecs that need no fitting."""
+"""Codecs that learn nothing from the logits."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,23 +7,34 @@ import numpy as np
 import torch
 
 from redistill.labels.bits import pack_bits, unpack_bits
-from redistill.labels.codecs.base import Codec, from_half_bits, half_bits, largest
+from redistill.labels.codecs.base import Fitted, RowCodec, from_half_bits, half_bits, largest
+from redistill.labels.codecs.budget import Budget, Size
+from redistill.labels.codecs.sample import Sample
 
 _DROPPED = -1e4  # No probability at any usual temperature, yet finite in a loss.
+_DEFAULT_K = 10
 
 
-class Fp32(Codec):
+class Fp32(RowCodec):
     name = "fp32"
     dtype: ClassVar[str] = "<f4"
+
+    @classmethod
+    def least(cls, budget: Budget) -> Size:
+        return Size(cls(budget.shape.columns).bits)
+
+    @classmethod
+    def fit(cls, budget: Budget, sample: Sample) -> Fitted:
+        return Fitted(cls(budget.shape.columns))
 
     @property
     def bits(self) -> int:
         return 8 * np.dtype(self.dtype).itemsize * self.columns
 
-    def encode(self, logits: np.ndarray) -> bytes:
+    def encode_rows(self, logits: np.ndarray) -> bytes:
         return logits.astype(self.dtype).tobytes()
 
-    def decode(self, data: bytes, rows: int) -> np.ndarray:
+    def decode_rows(self, data: bytes, rows: int) -> np.ndarray:
         stored = np.frombuffer(bytearray(data), self.dtype).reshape(rows, self.columns)
         return torch.from_numpy(stored).float().numpy()  # torch widens float16 many times faster than NumPy.
 
@@ -40,17 +51,26 @@ def _to_bytes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.hstack([least, step]), ((values - least) / step).round().clip(0, 255).astype(np.uint8)
 
 
-class Int8(Codec):
+class Int8(RowCodec):
     name = "int8"
+
+    @classmethod
+    def least(cls, budget: Budget) -> Size:
+        return Size(cls(budget.shape.columns).bits)
+
+    @classmethod
+    def fit(cls, budget: Budget, sample: Sample) -> Fitted:
+        _, held_out = sample.split_logits()
+        return cls(budget.shape.columns).measured(held_out, budget)
 
     @property
     def bits(self) -> int:
         return 8 * self.columns + 32
 
-    def encode(self, logits: np.ndarray) -> bytes:
+    def encode_rows(self, logits: np.ndarray) -> bytes:
         return b"".join(part.tobytes() for part in _to_bytes(logits))
 
-    def decode(self, data: bytes, rows: int) -> np.ndarray:
+    def decode_rows(self, data: bytes, rows: int) -> np.ndarray:
         ranges = np.frombuffer(data, "<f2", 2 * rows).reshape(rows, 2).astype(np.float32)
         return (
             np.frombuffer(data, np.uint8, offset=4 * rows).reshape(rows, self.columns) * ranges[:, 1:] + ranges[:, :1]
@@ -58,7 +78,7 @@ class Int8(Codec):
 
 
 @dataclass(frozen=True, eq=False)
-class TopK(Codec):
+class TopK(RowCodec):
     """FKD's codecs.
 
     The other classes share their probability at `temperature` evenly if `spread`, and else get none.
@@ -69,6 +89,34 @@ class TopK(Codec):
     spread: bool
     temperature: float
 
+    @classmethod
+    def _keeping(cls, k: int, budget: Budget) -> "TopK":
+        columns, settings = budget.shape.columns, budget.settings
+        return cls(columns, min(k, columns), settings.topk_rest == "spread", settings.temperature)
+
+    @classmethod
+    def _largest(cls, budget: Budget) -> "TopK":
+        if budget.settings.topk != "auto":
+            return cls._keeping(budget.settings.topk, budget)
+        first_bits = cls._keeping(1, budget).bits
+        further_bits = max(1, cls._keeping(2, budget).bits - first_bits)
+        bits = budget.bits_or(cls._keeping(_DEFAULT_K, budget).bits)
+        return cls._keeping(1 + int((bits - first_bits) // further_bits), budget)
+
+    @classmethod
+    def least(cls, budget: Budget) -> Size:
+        k = 1 if budget.settings.topk == "auto" else budget.settings.topk
+        return Size(cls._keeping(k, budget).bits)
+
+    @classmethod
+    def most(cls, budget: Budget) -> Size:
+        return Size(cls._largest(budget).bits)
+
+    @classmethod
+    def fit(cls, budget: Budget, sample: Sample) -> Fitted:
+        _, held_out = sample.split_logits()
+        return cls._largest(budget).measured(held_out, budget)
+
     @property
     def _widths(self) -> np.ndarray:
         """The least value, the step and the others' logit; the columns; their values."""
@@ -78,7 +126,7 @@ class TopK(Codec):
     def bits(self) -> int:
         return int(self._widths.sum())
 
-    def encode(self, logits: np.ndarray) -> bytes:
+    def encode_rows(self, logits: np.ndarray) -> bytes:
         top = largest(logits, self.k)
         ranges, values = _to_bytes(np.take_along_axis(logits, top, axis=1))
         others = np.full((len(logits), 1), _DROPPED)
@@ -87,7 +135,7 @@ class TopK(Codec):
             others = self.temperature * (scaled.logsumexp(1, keepdim=True).numpy() - np.log(self.columns - self.k))
         return pack_bits(np.hstack([half_bits(ranges), half_bits(others), top, values]), self._widths)
 
-    def decode(self, data: bytes, rows: int) -> np.ndarray:
+    def decode_rows(self, data: bytes, rows: int) -> np.ndarray:
         halves, top, values = np.split(unpack_bits(data, rows, self._widths), [3, 3 + self.k], axis=1)
         least, step, others = np.split(from_half_bits(halves), 3, axis=1)
         logits = others.repeat(self.columns, axis=1)
