@@ -1,206 +1,177 @@
-"""What each codec costs on disk and loses, with timm's ResNet-18 as the teacher.
+"""What each codec costs on disk and loses, and what fitting one to many classes takes.
 
-python benchmarks/labels.py --data PHOTOS     bytes, signal lost and decoding speed, on folders named by WordNet id
-python benchmarks/labels.py --students CIFAR  students at equal bytes, on CIFAR-10 (train/ and test/) enlarged to 64 px
+python benchmarks/labels.py --data PHOTOS     timm's ResNet-18 on photos named WNID_name.JPEG, or in WNID folders
+python benchmarks/labels.py --classes 21000   the time and memory of one fit, to made-up logits
 """
 
 import argparse
+import resource
 import shutil
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
-from safetensors.torch import load_file
 
 from redistill.labels.codecs.base import signal_lost
-from redistill.labels.store import LabelStore
-from redistill.methods.starts import RealImages
-from redistill.models.registry import build_model
+from redistill.labels.codecs.budget import Budget, Shape
+from redistill.labels.codecs.choosing import Choice
+from redistill.labels.plan import Plan
+from redistill.labels.store import CODEC, LabelStore
 from redistill.pipeline import execute
 from redistill.recipe.loading import changed, load_recipe
-from redistill.recipe.schema import Recipe
-from redistill.sources.folder import FolderSource
-from redistill.stages.inputs import Inputs
+from redistill.recipe.schema import Encoding, Recipe
 from redistill.tools.compression import compress
-from redistill.tools.evaluation import seeded_students
 
-TEACHER = {"teacher.model": "timm/resnet18.a1_in1k", "teacher.weights": "pretrained", "relabel.all_logits": True}
-TEACHER |= {"relabel.codec": "fp32"}
-BUDGETS = (30, 58, 110, 230)
-FIT_VIEWS = 5120  # No codec sees more than the first so many.
+SETTINGS = {
+    "teacher.model": "timm/resnet18.a1_in1k",
+    "teacher.weights": "pretrained",
+    "data.image_size": 160,
+    "relabel.all_logits": True,
+    "relabel.codec": "fp32",
+    "relabel.epochs": 20,
+    "relabel.batch_size": 100,
+    "relabel.shard_views": 1000,
+}
+SCORED_EPOCHS = 2  # The last ones. No codec draws that far.
+ROWS = [{"codec": codec} for codec in ("fp32", "fp16", "int8")]
+ROWS += [{"codec": "topk", "bytes_per_view": budget} for budget in (30, 58, 230)]
+ROWS += [{"codec": "pca", "bytes_per_view": budget} for budget in (15, 30, 58, 110, 230)]
+ROWS += [{"codec": "predicted", "bytes_per_view": budget} for budget in (15, 30, 58)]
+ROWS += [{"codec": "pca", "bytes_per_view": 58, "temperature": 1}]
+ROWS += [{"codec": "predicted", "bytes_per_view": 30, "temperature": 1}]
 
 
-def compressed(recipe: Recipe, name: str, **settings: object) -> LabelStore:
-    out = recipe.run_dir / name.replace(" ", "-").replace(",", "")
+def in_class_folders(photos: Path, out: Path) -> Path:
+    flat = sorted(photos.glob("n*_*.JPEG"))
+    for photo in flat:
+        folder = out / photo.name.split("_")[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / photo.name).exists():
+            shutil.copyfile(photo, folder / photo.name)
+    return out if flat else photos
+
+
+def compressed(recipe: Recipe, settings: dict) -> LabelStore:
+    out = recipe.run_dir / "-".join(map(str, settings.values()))
+    encoding = changed(recipe, {f"relabel.{key}": value for key, value in settings.items()})
     with redirect_stdout(sys.stderr):
-        compress(recipe.folder("relabel"), out, changed(recipe, {f"relabel.{k}": v for k, v in settings.items()}), True)
+        compress(recipe.folder("relabel"), out, encoding, overwrite=True)
     return LabelStore(out)
 
 
-def disk_bytes(store: LabelStore) -> tuple[float, int]:
-    """For each view, and once. Every byte of the folder is in one or the other."""
+def bytes_a_view(store: LabelStore) -> tuple[float, float]:
+    """What grows with the views; and the whole folder's, had it 300 epochs."""
     lines = (store.folder / "manifest.json").read_bytes().splitlines(keepends=True)
     growing = sum(path.stat().st_size for path in store.folder.glob("batches-*"))
     growing += sum(len(line) for line in lines if b'"batches-' in line)
-    total = sum(path.stat().st_size for path in store.folder.iterdir())
-    return growing / (store.layout.views * store.layout.epochs), total - growing
+    once = sum(path.stat().st_size for path in store.folder.iterdir()) - growing
+    each = growing / (store.layout.views * store.layout.epochs)
+    return each, each + once / (300 * store.layout.views)
 
 
-def unseen_logits(store: LabelStore) -> np.ndarray:
-    return np.concatenate([logits for _, logits in islice(store, -(-FIT_VIEWS // store.layout.batch_size), None)])
+def scored_logits(store: LabelStore) -> np.ndarray:
+    layout = store.layout
+    epochs = range(layout.epochs - SCORED_EPOCHS, layout.epochs)
+    return np.concatenate([store.read(epoch, batch)[1] for epoch in epochs for batch in range(layout.batches)])
 
 
 def views_a_second(store: LabelStore) -> float:
-    """Reading, checking and decoding plans and logits, on one thread."""
-    threads, rates = torch.get_num_threads(), []
+    """Reading, checking and decoding plans and logits, in one thread's CPU time."""
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for _ in range(7):
-        start = time.perf_counter()
-        rates.append(sum(len(plan) for plan, _ in store) / (time.perf_counter() - start))
+    rates = []
+    for _ in range(9):
+        start = time.process_time()
+        views = sum(len(plan) for plan, _ in islice(store, 50))
+        rates.append(views / (time.process_time() - start))
     torch.set_num_threads(threads)
     return statistics.median(rates)
 
 
 def codecs(photos: Path, out: Path) -> None:
-    # Five crops of each photo to a batch, so that a small folder still gives batches of a realistic size.
-    images = len(FolderSource(photos))
-    changes = {"recover.dir": photos, "relabel.repetitions": 5, "relabel.batch_size": 250}
-    recipe = load_recipe("imagenet1k-sre2l", out, {**TEACHER, **changes, "relabel.epochs": -(-6500 // (5 * images))})
-    execute(recipe, ["relabel"])
-    true = unseen_logits(LabelStore(recipe.folder("relabel")))
-    rows = [(codec, {}) for codec in ("fp32", "fp16", "int8")]
-    rows += [(codec, {"bytes_per_view": budget}) for codec in ("topk", "pca") for budget in BUDGETS]
-    rows += [("pca", {"bytes_per_view": 58, "temperature": 1})]
-    print(f"\nScored on {len(true):,} views that no codec was fitted to.\n")
-    print(
-        "| codec | bytes a view | fixed kB | lost, T 1 | lost, T 4 | lost, T 20 | decoded views a second |\n"
-        + "|---" * 7
-        + "|"
-    )
-    points: dict[str, list] = {}
-    for codec, settings in rows:
-        name = ", ".join([codec, *(f"{key} {value}" for key, value in settings.items())])
-        store = compressed(recipe, name, codec=codec, **settings)
-        (size, fixed), decoded = disk_bytes(store), unseen_logits(store)
+    recipe = load_recipe("imagenet1k-sre2l", out, {**SETTINGS, "recover.dir": in_class_folders(photos, out / "photos")})
+    with redirect_stdout(sys.stderr):
+        execute(recipe, ["relabel"])
+    true = scored_logits(LabelStore(recipe.folder("relabel")))
+    print(f"Scored on {len(true):,} views that no codec was fitted to.\n")
+    heads = ["codec", "bytes a view", "codec's kB", "all bytes, over 300 epochs", "lost, T 1", "lost, T 4"]
+    heads += ["lost, T 20", "decoded views a second"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for settings in ROWS:
+        store = compressed(recipe, settings)
+        growing, everything = bytes_a_view(store)
+        decoded = scored_logits(store)
         lost = [signal_lost(true, decoded, temperature) for temperature in (1, 4, 20)]
-        cells = [
-            name,
-            f"{size:.1f}",
-            f"{fixed / 1e3:.0f}",
-            *(f"{share:.1%}" for share in lost),
-            f"{views_a_second(store):,.0f}",
-        ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        cells = [", ".join(f"{key} {value}" for key, value in settings.items()).removeprefix("codec ")]
+        cells += [f"{growing:.1f}", f"{(store.folder / CODEC).stat().st_size / 1e3:.0f}", f"{everything:.1f}"]
+        cells += [f"{share:.1%}" for share in lost]
+        cells += [f"{views_a_second(store):,.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
         if "temperature" not in settings:
-            points.setdefault(codec, []).append((size, 100 * lost[-1]))
+            curves.setdefault(settings["codec"], []).append((everything, 100 * lost[-1]))
+    plot(curves, out / "codecs.png")
+
+
+def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.subplots(
-        subplot_kw={"xscale": "log", "xlabel": "bytes a view, plan included", "ylabel": "signal lost at T 20 (%)"}
-    )
-    for codec, pairs in points.items():
-        axes.plot(*zip(*pairs, strict=True), "o-", label=codec)
+    axes = figure.subplots()
+    axes.set(xscale="log", xlabel="bytes a view: the whole folder, at 300 epochs", ylabel="signal lost at T 20 (%)")
+    for codec, points in curves.items():
+        axes.plot(*zip(*points, strict=True), "o-", label=codec)
     axes.legend()
-    figure.savefig(out / "codecs.png")
-    print(f"\nplot: {out / 'codecs.png'}")
+    figure.savefig(path)
+    print(f"\nplot: {path}")
 
 
-def students(cifar: Path, out: Path, each: int, epochs: int, seeds: int) -> None:
-    train = FolderSource(cifar / "train")
-    for label, name in enumerate(train.classes):  # The folders' numbers only stand in for classes: no loss uses them.
-        (out / f"photos/{label}").mkdir(parents=True, exist_ok=True)
-        for position in np.flatnonzero(train.targets == label)[:each]:
-            shutil.copyfile(train.path(position), out / f"photos/{label}/{name}-{position}.jpg")
-    changes = {"recover.dir": out / "photos", "data.image_size": 64, "relabel.epochs": epochs, "relabel.batch_size": 50}
-    changes |= {
-        "relabel.crop_scale": [0.5, 1],
-        "train.lr": 0.003,
-        "train.schedule_unit": "step",
-        "train.epochs": epochs,
-    }
-    recipe = load_recipe("imagenet1k-sre2l", out, {**TEACHER, **changes})
-    execute(recipe, ["relabel"])
-    short = changed(recipe, {"run_dir": out / "fifth", "relabel.epochs": epochs // 5, "relabel.codec": "fp16"})
-    execute(short, ["relabel"])
-    stores = {
-        "fp16": compressed(recipe, "fp16", codec="fp16"),
-        "topk": compressed(recipe, "topk", codec="topk", bytes_per_view=58),
-        "pca": compressed(recipe, "pca", codec="pca", bytes_per_view=58),
-        "fp16, a fifth of the epochs, reused": LabelStore(short.folder("relabel")),
-    }
+def made_up_batches(shape: Shape) -> Iterator[tuple[Plan, np.ndarray]]:
+    """A linear head on 256 features of falling strength. Each is its image's own, plus as much noise."""
+    random = np.random.default_rng(0)
+    head = (
+        random.standard_normal((256, shape.columns), np.float32) / np.arange(1, 257, dtype=np.float32)[:, None] ** 0.5
+    )
+    features = random.standard_normal((shape.images, 256), np.float32)
+    for _ in count():
+        for indices in np.split(random.permutation(shape.images), shape.epoch_batches):
+            plan = Plan(indices, np.ones((len(indices), 4), np.int64), np.zeros(len(indices), bool))
+            yield plan, (features[indices] + random.standard_normal((len(indices), 256), np.float32)) @ head
 
-    teachers = Inputs(recipe).teachers
-    sets = []
-    for source in (train, FolderSource(cifar / "test")):
-        chosen = source.spread(2000)
-        real = RealImages(source, list(range(10)), teachers.card.preprocessing, 0, torch.device("cpu"))
-        sets.append((real.cut(real.centres(chosen), 64), source.targets[chosen]))
-    answers = infer(teachers.load()[0], sets[1][0])
 
-    lines = []
-    for name, store in stores.items():
-        scores = []
-        trained = changed(recipe, {"relabel.dir": store.folder, "train.reuse_epochs": True})
-        for job in seeded_students(
-            trained, "convnet", seeds, out / "students" / name.replace(", ", "-").replace(" ", "-")
-        ):
-            execute(job, ["train"])
-            model = build_model("convnet", 1000, 3, 64)
-            model.load_state_dict(load_file(job.folder("train") / "model.safetensors"))
-            (fit_x, fit_y), (test_x, test_y) = ((infer(model[:-1], images), targets) for images, targets in sets)
-            logits = infer(model[-1], test_x)
-            agreement = (logits.topk(5).indices == answers.argmax(1, keepdim=True)).any(1).float().mean().item()
-            scores.append(
-                [agreement, 1 - signal_lost(answers.numpy(), logits.numpy(), 20), probe(fit_x, fit_y, test_x, test_y)]
-            )
-        spread = np.std(scores, 0, ddof=min(1, seeds - 1))
-        cells = [f"{100 * mean:.1f} ± {100 * std:.1f}" for mean, std in zip(np.mean(scores, 0), spread, strict=True)]
-        lines.append(f"| {name} | {disk_bytes(store)[0] * store.layout.epochs / epochs:.1f} | {' | '.join(cells)} |")
+def many_classes(classes: int, codec: str, budget: float | None) -> None:
+    shape = Shape(classes, images=1000, side=224, epochs=300, epoch_views=1000, epoch_batches=4)
+    choice = Choice(Budget(Encoding(codec=codec, bytes_per_view=budget), shape))
+    start = time.process_time()
+    fitted = choice.fit(made_up_batches(shape))
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
-        "\n| labels | bytes a view trained on | teacher's class in the top 5 | "
-        "teacher's signal matched | linear probe |"
+        f"{codec}, {classes:,} classes, {fitted.codec.bits / 8:.0f} bytes a view: {seconds:.0f} s of CPU, "
+        f"{peak / 1e9:.2f} GB at the process's peak, {fitted.signal_lost:.1%} lost"
     )
-    print("|---" * 5 + "|\n" + "\n".join(lines))
-
-
-@torch.no_grad()
-def infer(model: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    return torch.cat([model.eval()(part) for part in inputs.split(50)])
-
-
-def probe(fit_x: torch.Tensor, fit_y: torch.Tensor, test_x: torch.Tensor, test_y: torch.Tensor) -> float:
-    """The accuracy of ridge regression from standardised features to CIFAR's classes."""
-    mean, std = fit_x.mean(0), fit_x.std(0) + 1e-6
-    fit_x, test_x = (fit_x - mean) / std, (test_x - mean) / std
-    weights = torch.linalg.solve(
-        fit_x.T @ fit_x + 0.1 * len(fit_x) * torch.eye(len(mean)), fit_x.T @ F.one_hot(fit_y).float()
-    )
-    return ((test_x @ weights).argmax(1) == test_y).float().mean().item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, metavar="PHOTOS")
-    parser.add_argument("--students", type=Path, metavar="CIFAR")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--data", type=Path, metavar="PHOTOS")
+    what.add_argument("--classes", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/labels"))
-    parser.add_argument("--ipc", type=int, default=200, help="the students' real images a class")
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--codec", default="pca", help="with --classes")
+    parser.add_argument("--bytes-per-view", type=float, help="with --classes; by default, the codec's own")
     arguments = parser.parse_args()
-    if not arguments.data and not arguments.students:
-        parser.error("give --data, --students or both")
     if arguments.data:
-        codecs(arguments.data, arguments.out / "codecs")
-    if arguments.students:
-        students(arguments.students, arguments.out / "students", arguments.ipc, arguments.epochs, arguments.seeds)
+        codecs(arguments.data, arguments.out)
+    else:
+        many_classes(arguments.classes, arguments.codec, arguments.bytes_per_view)
 
 
 if __name__ == "__main__":

@@ -71,8 +71,7 @@ def test_the_table_is_the_ridge_solution():
         shares.append(plan.lam * own + (1 - plan.lam) * own[plan.partners])
     design = np.concatenate(shares)
     expected = np.linalg.solve(design.T @ design + 0.5 * np.eye(IMAGES), design.T @ (logits - logits.mean(0)))
-    table = fit.tables([8])[8]
-    np.testing.assert_allclose(table.patterns(np.arange(IMAGES)).numpy() * table.scales[:, None], expected, atol=0.06)
+    np.testing.assert_allclose(fit.tables()[1 / 16].vectors(np.arange(IMAGES)), expected, atol=0.04)
 
 
 def test_gains_follow_how_strongly_a_view_shows_its_image():
@@ -89,14 +88,13 @@ def test_with_many_classes_an_image_takes_a_bounded_number_of_bytes(monkeypatch)
     monkeypatch.setattr("redistill.labels.codecs.sample.Sample.usual_views", 600)
     data = {"columns": 1500}
     chosen = fitted(data=data, bytes_per_view=3, exact_logits=0)
-    assert chosen.codec.predictor.table.codes.shape[1] <= 256 and lost_on_fresh_views(chosen, data) < 0.05
+    assert chosen.codec.predictor.table.deflated.nbytes <= 256 * IMAGES and lost_on_fresh_views(chosen, data) < 0.05
 
 
 @pytest.mark.parametrize("budget", [0.2, 1, 5])
 def test_bytes_per_view_counts_the_table_over_300_epochs(budget):
     codec = fitted(bytes_per_view=budget).codec
-    table = codec.predictor.table
-    used = codec.bits / 8 + (table.codes.nbytes + table.scales.nbytes) / (300 * IMAGES)
+    used = codec.bits / 8 + codec.predictor.table.deflated.nbytes / (300 * IMAGES)
     assert budget - 1 / 8 < used <= budget
 
 

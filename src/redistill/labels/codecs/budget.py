@@ -35,7 +35,8 @@ class Size(NamedTuple):
 
     view_bits: float
     once_bytes: int = 0
-    image_bytes: int = 0
+    table_bytes: int = 0
+    """For what it keeps of each image, over all images."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,11 @@ class Budget:
     def bits_of(self, size: Size) -> float:
         """What counts against `view_bits`."""
         nominal_views = _NOMINAL_EPOCHS * self.shape.epoch_views
-        return size.view_bits + 8 * size.image_bytes * self.shape.images / nominal_views
+        return size.view_bits + 8 * size.table_bytes / nominal_views
 
     def bytes_of(self, size: Size) -> float:
         """What counts against `total_bytes`."""
-        return size.view_bits * self.shape.views / 8 + size.once_bytes + size.image_bytes * self.shape.images
+        return size.view_bits * self.shape.views / 8 + size.once_bytes + size.table_bytes
 
     def allows(self, size: Size) -> bool:
         return self.bits_of(size) <= self.view_bits and self.bytes_of(size) <= self.total_bytes

@@ -111,6 +111,11 @@ class Pca(RowCodec):
             np.put_along_axis(logits, top, from_half_bits(peaks), axis=1)
         return logits
 
+    def unreached(self, vectors: torch.Tensor) -> torch.Tensor:
+        """[rows, columns], with each component shrunk to the share of its variance that coding would leave."""
+        removed = torch.from_numpy(1 - _ERRORS[self.widths]).float()
+        return vectors - (vectors @ self._basis.T * removed) @ self._basis
+
 
 @dataclass(frozen=True)
 class Room:

@@ -1,10 +1,10 @@
 """Logits coded by how they differ from what the view's images predict.
 
-The plan says which two images a view shows, and how much of each. With a pattern p and a scale s for each image,
+The plan says which two images a view shows, and how much of each. With a vector m for each image,
 
-    logits ≈ centre + (share · s[own] + g₁) · p[own] + ((1 − share) · s[partner] + g₂) · p[partner] + residual
+    logits ≈ centre + (share + g₁ / ‖m[own]‖) · m[own] + (1 − share + g₂ / ‖m[partner]‖) · m[partner] + residual
 
-A crop may show much of an image's subject or miss it, so each view stores the gains g. `Pca` codes the residual.
+A crop may show much of an image's subject or miss it, so a view can store the gains g. `Pca` codes the residual.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,13 +22,15 @@ from redistill.labels.codecs.budget import Budget, Size
 from redistill.labels.codecs.components import fit_levels, nearest
 from redistill.labels.codecs.pca import MANY_COLUMNS, TRIAL_ROWS, Pca, Room, exact_choices, fit_pca
 from redistill.labels.codecs.sample import Labelled, Sample
-from redistill.labels.codecs.table import WIDTHS, Table, TableFit, image_bytes, once_bytes, partner_rows
+from redistill.labels.codecs.table import STEPS, Table, TableFit, partner_rows, table_size
 from redistill.labels.plan import Plan
 
 TABLE_EPOCHS = 16
 """The table is fitted to so many epochs."""
 
 _GAIN_BITS = 3
+_MOST_KEPT_LOGITS = 1 << 24  # Views are kept to fit the residual's components, beyond the usual number, up to this.
+_BYTES_A_ZERO = 0.002  # Twice what zlib takes.
 _HEADER_BYTES = 640  # The names of its further arrays, in the codec's file.
 
 
@@ -52,32 +54,38 @@ class Predictor:
     def predict(self, plan: Plan, codes: np.ndarray) -> torch.Tensor:
         """float32 [rows, columns], from the int64 [rows, gains] levels of the gains."""
         partners, share = partner_rows(plan), plan.own_share(self.side)
-        scales = self.table.scales[plan.indices].astype(np.float32)
-        weights = np.stack([share * scales, (1 - share) * scales[partners]])
+        vectors = self.table.vectors(plan.indices)
+        weights = np.array([[share], [1 - share]], np.float32).repeat(len(plan), axis=1)
         if self.gains is not None:
-            weights[: len(self.gains)] += np.take_along_axis(self.gains, codes.T, axis=1)
+            lengths = _lengths(vectors).numpy()
+            gains = np.take_along_axis(self.gains, codes.T, axis=1)
+            weights[: len(gains)] += gains / np.stack([lengths, lengths[partners]])[: len(gains)]
         own_weights, partner_weights = torch.from_numpy(weights)[:, :, None]
-        patterns = self.table.patterns(plan.indices)
-        prediction = patterns.index_select(0, torch.from_numpy(partners)).mul_(partner_weights)
-        return prediction.addcmul_(patterns, own_weights).add_(torch.from_numpy(self.centre))
+        prediction = vectors.index_select(0, torch.from_numpy(partners))
+        torch.addcmul(torch.from_numpy(self.centre), prediction, partner_weights, out=prediction)
+        return prediction.addcmul_(vectors, own_weights)
 
-    def best_gains(self, plan: Plan, logits: np.ndarray) -> np.ndarray:
-        """float32 [2, rows]: g₁ by least squares, then g₂ for what that leaves."""
+    def best_gains(self, plan: Plan, logits: np.ndarray, coder: Pca) -> np.ndarray:
+        """float32 [2, rows]: g₁, then g₂, by least squares on the part of the residual that `coder` cannot mend."""
         no_codes = np.zeros((len(plan), 0), np.int64)
         left = torch.from_numpy(logits) - replace(self, gains=None).predict(plan, no_codes)
-        own = self.table.patterns(plan.indices)
+        vectors = self.table.vectors(plan.indices)
+        directions = vectors / _lengths(vectors)[:, None]
+        unreached = coder.unreached(directions)
+        norms = (directions * unreached).sum(dim=1).clamp(min=1e-6)
         gains = []
-        for pattern in (own, own[partner_rows(plan)]):
-            gain = (left * pattern).sum(dim=1) / pattern.square().sum(dim=1).clamp(min=1e-12)
-            left -= gain[:, None] * pattern
+        for rows in (np.arange(len(plan)), partner_rows(plan)):
+            gain = (left * unreached[rows]).sum(dim=1) / norms[rows]
+            left -= gain[:, None] * directions[rows]
             gains.append(gain)
         return torch.stack(gains).numpy()
 
-    def split(self, plan: Plan, logits: np.ndarray, exact: int) -> "Parts":
-        """`logits`: each row of mean 0."""
+    def split(self, plan: Plan, logits: np.ndarray, exact: int, coder: Pca | None) -> "Parts":
+        """`logits`: each row of mean 0. `coder` is needed only with gains."""
         codes = np.zeros((len(plan), 0), np.int64)
         if self.gains is not None:
-            codes = np.column_stack(list(map(nearest, self.gains, self.best_gains(plan, logits))))
+            assert coder is not None
+            codes = np.column_stack(list(map(nearest, self.gains, self.best_gains(plan, logits, coder))))
         residual = logits - self.predict(plan, codes).numpy()
         top = largest(logits, exact)
         np.put_along_axis(residual, top, 0, axis=1)  # Those are stored exactly, so no component is spent on them.
@@ -104,12 +112,12 @@ class Predicted(Codec):
     @classmethod
     def least(cls, budget: Budget) -> Size:
         residual = Pca.least(budget)
-        predictor = _predictor_size(budget, min(WIDTHS), gains=0)
-        return Size(residual.view_bits, residual.once_bytes + predictor.once_bytes, predictor.image_bytes)
+        predictor = _predictor_size(budget, table_size(budget.shape, _BYTES_A_ZERO), gains=0)
+        return Size(residual.view_bits, residual.once_bytes + predictor.once_bytes, predictor.table_bytes)
 
     @classmethod
     def most(cls, budget: Budget) -> Size:
-        predictor = _predictor_size(budget, max(WIDTHS), gains=0)
+        predictor = _predictor_size(budget, table_size(budget.shape, 1), gains=0)
         return predictor._replace(view_bits=_view_bits(budget))
 
     @classmethod
@@ -117,7 +125,9 @@ class Predicted(Codec):
         shape = budget.shape
         batches = ((plan, _centred(logits)) for plan, logits in sample.batches)
         table_batches, held_out_batches = _batch_counts(budget, sample)
-        first = list(islice(batches, min(table_batches, sample.batches_for(sample.usual_views * 4 // 5))))
+        usual_views = sample.usual_views * 4 // 5
+        kept_views = max(usual_views, _MOST_KEPT_LOGITS // shape.columns)
+        first = list(islice(batches, min(table_batches, sample.batches_for(kept_views))))
         fit = TableFit(shape.images, shape.side, np.concatenate([logits for _, logits in first]))
         for plan, logits in first:
             fit.add(plan, logits)
@@ -126,7 +136,7 @@ class Predicted(Codec):
         codec = _Search(budget, fit, first).best()
 
         held_out = list(islice(batches, held_out_batches))
-        true, decoded = _round_trips(codec, held_out or first)
+        true, decoded = _round_trips(codec, held_out or list(_first_views(first, TRIAL_ROWS)))
         lost = round(signal_lost(true, decoded, budget.settings.temperature), 6)
         return Fitted(replace(codec, error=spread(true - decoded)), lost if held_out else None)
 
@@ -139,7 +149,7 @@ class Predicted(Codec):
         return int(self._fields.sum())
 
     def encode(self, plan: Plan, logits: np.ndarray) -> bytes:
-        parts = self.predictor.split(plan, _centred(logits), self.residual.exact)
+        parts = self.predictor.split(plan, _centred(logits), self.residual.exact, self.residual)
         residual_codes = self.residual.codes(parts.residual, parts.top, parts.peaks)
         return pack_bits(np.hstack([parts.gain_codes, residual_codes]), self._fields)
 
@@ -153,7 +163,7 @@ class Predicted(Codec):
 
 
 class _Setting(NamedTuple):
-    table_width: int
+    step: float
     gains: int
     exact: int
 
@@ -164,46 +174,48 @@ class _Search:
     def __init__(self, budget: Budget, fit: TableFit, batches: Sequence[Labelled]) -> None:
         self._budget, self._batches = budget, batches
         self._centre = fit.centre
-        self._tables = fit.tables(list(WIDTHS))
+        self._tables = fit.tables()
 
     def best(self) -> Predicted:
         """Starts from the smallest setting, and finds the best value of one part after another."""
         budget = self._budget
-        trial = scored = list(_first_views(self._batches, TRIAL_ROWS))
-        if budget.shape.columns <= MANY_COLUMNS:
-            trial = list(self._batches)
-        else:
-            scored = list(_first_views(self._batches[::-1], TRIAL_ROWS // 4))
+        few_columns = budget.shape.columns <= MANY_COLUMNS
+        trial = list(_first_views(self._batches, 4 * TRIAL_ROWS if few_columns else TRIAL_ROWS))
+        scored = list(_first_views(self._batches[::-1], TRIAL_ROWS if few_columns else TRIAL_ROWS // 4))
 
         @cache
         def tried(setting: _Setting) -> tuple[float, Predicted | None]:
-            codec = self._fitted(setting, trial)
+            codec = self._fitted(setting, trial, guide if setting.gains else None)
             if codec is None:
                 return np.inf, None
             return signal_lost(*_round_trips(codec, scored), budget.settings.temperature), codec
 
-        def best_of(settings: Iterator[_Setting]) -> _Setting:
-            return min(settings, key=lambda setting: tried(setting)[0])
+        def best_of(settings: Iterator[_Setting]) -> tuple[_Setting, Predicted]:
+            setting = min(settings, key=lambda setting: tried(setting)[0])
+            codec = tried(setting)[1]
+            assert codec is not None, "the smallest setting fits any budget that was not refused"
+            return setting, codec
 
         mixed = any(plan.partners is not None for plan, _ in self._batches)
-        best = _Setting(min(WIDTHS), gains=0, exact=exact_choices(budget)[0])
-        best = best_of(best._replace(table_width=width) for width in WIDTHS)
-        best = best_of(best._replace(gains=gains) for gains in (0, 2 if mixed else 1))
-        best = best_of(best._replace(exact=exact) for exact in exact_choices(budget))
-        codec = tried(best)[1] if len(trial) == len(self._batches) else self._fitted(best, self._batches)
-        assert codec is not None, "the smallest setting fits any budget that was not refused"
-        return codec
+        best, codec = best_of(_Setting(step, gains=0, exact=exact_choices(budget)[0]) for step in STEPS)
+        guide = codec.residual
+        best, codec = best_of(best._replace(gains=gains) for gains in (0, 2 if mixed else 1))
+        best, codec = best_of(best._replace(exact=exact) for exact in exact_choices(budget))
+        if len(trial) == len(self._batches):
+            return codec
+        return self._fitted(best, self._batches, codec.residual) or codec
 
-    def _fitted(self, setting: _Setting, batches: Sequence[Labelled]) -> Predicted | None:
-        budget = self._budget
-        size = _predictor_size(budget, setting.table_width, setting.gains)
+    def _fitted(self, setting: _Setting, batches: Sequence[Labelled], guide: Pca | None) -> Predicted | None:
+        """The gains and the residual's coder depend on each other, so an earlier coder is the gains' `guide`."""
+        budget, table = self._budget, self._tables[setting.step]
+        size = _predictor_size(budget, table.size, setting.gains)
         view_bits = min(_view_bits(budget) - size.view_bits, budget.view_bits - budget.bits_of(size))
         room = Room(view_bits, budget.total_bytes - budget.bytes_of(size), budget.shape.views)
-        predictor = Predictor(budget.shape.side, self._centre, self._tables[setting.table_width], None)
-        if setting.gains:
-            gains = np.hstack([predictor.best_gains(*batch) for batch in batches])[: setting.gains]
+        predictor = Predictor(budget.shape.side, self._centre, table, None)
+        if setting.gains and guide is not None:
+            gains = np.hstack([predictor.best_gains(*batch, guide) for batch in batches])[: setting.gains]
             predictor = replace(predictor, gains=np.array([fit_levels(g, _GAIN_BITS) for g in gains], np.float32))
-        residuals = np.concatenate([predictor.split(*batch, setting.exact).residual for batch in batches])
+        residuals = np.concatenate([predictor.split(*batch, setting.exact, guide).residual for batch in batches])
         residual = fit_pca(residuals, setting.exact, room, find_all=False)
         return None if residual is None else Predicted(budget.shape.columns, predictor, residual)
 
@@ -213,10 +225,9 @@ def _view_bits(budget: Budget) -> float:
     return budget.bits_or(max(64, 0.2 * budget.shape.columns, Pca.least(budget).view_bits))
 
 
-def _predictor_size(budget: Budget, table_width: int, gains: int) -> Size:
-    columns = budget.shape.columns
-    once = _HEADER_BYTES + 4 * columns + once_bytes(columns, table_width) + gains * (4 << _GAIN_BITS)
-    return Size(gains * _GAIN_BITS, once, image_bytes(columns, table_width))
+def _predictor_size(budget: Budget, table: Size, gains: int) -> Size:
+    once = _HEADER_BYTES + 4 * budget.shape.columns + table.once_bytes + gains * (4 << _GAIN_BITS)
+    return Size(gains * _GAIN_BITS, once, table.table_bytes)
 
 
 def _batch_counts(budget: Budget, sample: Sample) -> tuple[int, int]:
@@ -231,6 +242,11 @@ def _batch_counts(budget: Budget, sample: Sample) -> tuple[int, int]:
         held_out = min(held_out, stored // 5)
         table = min(table, stored - held_out)
     return table, held_out
+
+
+def _lengths(vectors: torch.Tensor) -> torch.Tensor:
+    lengths: torch.Tensor = torch.linalg.vector_norm(vectors, dim=1)
+    return lengths.clamp_(min=1e-6)
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -1,67 +1,62 @@
 """A small vector for each image, from which the logits of its views can be predicted."""
 
+import math
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from redistill.labels.bits import pack_bits
-from redistill.labels.codecs.components import fit_levels, leading_components, nearest
+from redistill.labels.codecs.budget import Shape, Size
+from redistill.labels.codecs.components import leading_components
 from redistill.labels.plan import Plan
 
-WIDTHS = (1, 2, 4, 8)
-"""The bits that an entry may take. Each divides a byte, so that one look-up decodes a whole byte."""
+STEPS = (math.inf, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
+"""The steps that entries may be rounded to, over their root mean square. The first leaves a table of zeros."""
 
 _MOST_PLAIN_COLUMNS = 1024
 _SPAN = 256  # With more columns, a vector holds this many principal components instead.
 _RIDGE = 0.5  # About the variance that a crop adds, over the variance between images.
 _ITERATIONS = 16
-_ROWS_AT_ONCE = 1024
 _ENTRIES_AT_ONCE = 128
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """An image's vector is its scale times its pattern."""
-
-    entries: int
-    """In one pattern."""
-    codes: np.ndarray
-    """uint8 [images, bytes]: the level of each entry, as packed bits."""
-    levels: np.ndarray
-    """float32 [2 ** width]"""
-    scales: np.ndarray
-    """float16 [images]"""
+    deflated: np.ndarray
+    """uint8: the zlib stream of int8 [images, entries]. Most entries are small, so this halves them."""
+    steps: np.ndarray
+    """float32 [entries]: the unit of each."""
     span: np.ndarray | None
-    """float16 [entries, columns]: what each entry adds to the logits. None where the entries are the columns."""
+    """float16 [entries, columns]: the direction of each entry. None where the entries are the columns."""
 
     @cached_property
-    def _byte_values(self) -> np.ndarray:
-        """float32 [256, entries in a byte]"""
-        width = (len(self.levels) - 1).bit_length()
-        values: np.ndarray = self.levels[(np.arange(256)[:, None] >> np.arange(0, 8, width)) % len(self.levels)]
-        return values
+    def _codes(self) -> np.ndarray:
+        return np.frombuffer(zlib.decompress(self.deflated.data), np.int8).reshape(-1, len(self.steps))
 
     @cached_property
     def _span(self) -> torch.Tensor:
         return torch.from_numpy(self.span).float()
 
-    def patterns(self, images: np.ndarray) -> torch.Tensor:
+    @property
+    def size(self) -> Size:
+        span_bytes = 0 if self.span is None else self.span.nbytes
+        return Size(0, self.steps.nbytes + span_bytes, self.deflated.nbytes)
+
+    def vectors(self, images: np.ndarray) -> torch.Tensor:
         """float32 [len(images), columns]"""
-        values = self._byte_values.take(self.codes[images], axis=0).reshape(len(images), -1)
-        patterns = torch.from_numpy(values[:, : self.entries])
-        return patterns if self.span is None else patterns @ self._span
+        entries = torch.from_numpy(self._codes[images]).float().mul_(torch.from_numpy(self.steps))
+        return entries if self.span is None else entries @ self._span
 
 
-def image_bytes(columns: int, width: int) -> int:
-    entries = columns if columns <= _MOST_PLAIN_COLUMNS else _SPAN
-    return -(-entries * width // 8) + 2
-
-
-def once_bytes(columns: int, width: int) -> int:
-    span = 0 if columns <= _MOST_PLAIN_COLUMNS else 2 * _SPAN * columns
-    return span + (4 << width)
+def table_size(shape: Shape, bytes_an_entry: float) -> Size:
+    """At most, for a table that deflates to `bytes_an_entry`."""
+    entries, span_bytes = shape.columns, 0
+    if shape.columns > _MOST_PLAIN_COLUMNS:
+        entries, span_bytes = _SPAN, 2 * _SPAN * shape.columns
+    return Size(0, 4 * entries + span_bytes, math.ceil(shape.images * entries * bytes_an_entry) + 32)
 
 
 def partner_rows(plan: Plan) -> np.ndarray:
@@ -79,16 +74,12 @@ class TableFit:
         """`first_logits`: float32 [views, columns], each row of mean 0. Modifies them in place."""
         self._side = side
         self.centre = first_logits.mean(axis=0)
-        self._whitening: torch.Tensor | None = None
-        self._span: np.ndarray | None = None
+        self._span: torch.Tensor | None = None
         entries = first_logits.shape[1]
         if entries > _MOST_PLAIN_COLUMNS:
             first_logits -= self.centre
-            variances, directions = leading_components(torch.from_numpy(first_logits), _SPAN)
-            deviations = np.sqrt(variances.clip(min=1e-6), dtype=np.float32)[:, None]
-            self._whitening = torch.from_numpy(directions / deviations).T
-            self._span = np.ascontiguousarray(directions * deviations, np.float16)
-            entries = len(directions)
+            self._span = torch.from_numpy(leading_components(torch.from_numpy(first_logits), _SPAN).directions)
+            entries = len(self._span)
         self._sums = torch.zeros(images, entries)
         self._pairs: list[torch.Tensor] = []
         self._shares: list[torch.Tensor] = []
@@ -96,8 +87,8 @@ class TableFit:
     def add(self, plan: Plan, logits: np.ndarray) -> None:
         """`logits`: each row of mean 0."""
         values = torch.from_numpy(logits - self.centre)
-        if self._whitening is not None:
-            values = values @ self._whitening
+        if self._span is not None:
+            values = values @ self._span.T
         pair = torch.from_numpy(np.stack([plan.indices, plan.indices[partner_rows(plan)]]))
         share = plan.own_share(self._side)
         self._sums.index_add_(0, pair[0], values, alpha=share)
@@ -105,12 +96,10 @@ class TableFit:
         self._pairs.append(pair)
         self._shares.append(torch.full((len(plan),), share))
 
-    def tables(self, widths: list[int]) -> dict[int, Table]:
-        """The solution, quantised to each of `widths`. It ends the fit."""
-        vectors = self._solve().numpy()
-        scales = np.sqrt(np.einsum("ij,ij->i", vectors, vectors) / vectors.shape[1]).astype(np.float16)
-        vectors /= scales.astype(np.float32).clip(min=1e-6)[:, None]
-        return {width: self._quantised(vectors, scales, width) for width in widths}
+    def tables(self) -> dict[float, Table]:
+        """The solution, rounded to each of `STEPS`. It ends the fit."""
+        vectors = self._solve()
+        return {step: self._rounded(vectors, step) for step in STEPS}
 
     def _solve(self) -> torch.Tensor:
         pairs, own = torch.cat(self._pairs, dim=1), torch.cat(self._shares)
@@ -129,14 +118,15 @@ class TableFit:
             part.copy_(solution)
         return self._sums
 
-    def _quantised(self, patterns: np.ndarray, scales: np.ndarray, width: int) -> Table:
-        images, entries = patterns.shape
-        some = patterns[:: -(-images // _ROWS_AT_ONCE)]
-        levels = fit_levels(some.ravel(), width).astype(np.float32)
-        filling = -entries % (8 // width)
-        rows = []
-        for start in range(0, images, _ROWS_AT_ONCE):
-            cells = np.pad(nearest(levels, patterns[start : start + _ROWS_AT_ONCE]), ((0, 0), (0, filling)))
-            packed = pack_bits(cells, np.full(entries + filling, width))
-            rows.append(np.frombuffer(packed, np.uint8).reshape(len(cells), -1))
-        return Table(entries, np.concatenate(rows), levels, scales, self._span)
+    def _rounded(self, vectors: torch.Tensor, step: float) -> Table:
+        largest = torch.maximum(vectors.amax(dim=0), -vectors.amin(dim=0)).clamp(min=1e-6)
+        typical = max(torch.linalg.vector_norm(vectors).item() / math.sqrt(vectors.numel()), 1e-6)
+        # A finer step would overflow int8, and a coarser one rounds everything to zero all the same.
+        steps = torch.full_like(largest, step * typical).clamp(largest / 127, 4 * largest)
+        deflater = zlib.compressobj(strategy=zlib.Z_RLE)  # Entries do not repeat, so longer matches only cost bits.
+        deflated = bytearray()
+        for rows in vectors.split(_ROWS_AT_ONCE):
+            deflated += deflater.compress((rows / steps).round().to(torch.int8).numpy().tobytes())
+        deflated += deflater.flush()
+        span = None if self._span is None else self._span.half().numpy()
+        return Table(np.frombuffer(deflated, np.uint8), steps.numpy(), span)
