@@ -48,6 +48,19 @@ def is_hub(location: Path) -> bool:
     return location.parts[:1] == ("hf:",)
 
 
+def address_of(repository: str) -> str:
+    """From OWNER/NAME, its hf:// address or the URL of its page."""
+    return "hf://datasets/" + re.sub(r"^(hf:/+|https://huggingface\.co/)datasets/", "", repository).rstrip("/")
+
+
+def repository_name(repository: str) -> str:
+    """OWNER/NAME."""
+    match = _ADDRESS.fullmatch(address_of(repository))
+    if match is None or match[2] or match[3]:
+        raise RedistillError(f"{repository} is not a repository's name. Write OWNER/NAME.")
+    return match[1]
+
+
 def find_dataset(address: str) -> tuple[Repository, str]:
     """The repository of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`, and the path in it."""
     match = _ADDRESS.fullmatch(address)

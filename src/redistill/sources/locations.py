@@ -9,7 +9,7 @@ from pathlib import Path
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
 from redistill.recipe.types import location_text
-from redistill.runtime.console import say
+from redistill.runtime.console import first_time, say
 from redistill.sources import hub, shards
 from redistill.sources.archives import archive_parts
 from redistill.sources.arrays import npz_parts
@@ -54,13 +54,18 @@ def _required(parts: Parts, where: str, split: str) -> Source:
     return source
 
 
+def _say_once(line: str) -> None:
+    if first_time(line):
+        say(line)
+
+
 def _called(parts: Parts, usual: Sequence[str]) -> list[str]:
     return [name for wanted in usual for name in parts if name.lower() == wanted]
 
 
 def _train(parts: Parts, where: str) -> Source | None:
     for name in _called(parts, TRAIN_NAMES):
-        say(f"{where} holds the splits {listed(list(parts))}: training on {name}")
+        _say_once(f"{where} holds the splits {listed(list(parts))}: training on {name}")
         return parts[name]()
     return None
 
@@ -70,9 +75,9 @@ def _val(parts: Parts, where: str) -> Source | None:
         try:
             source = parts[name]()
         except Unlabelled:
-            say(f"{where}: its split {name} has no labels, and is not used")
+            _say_once(f"{where}: its split {name} has no labels, and is not used")
             continue
-        say(f"{where} holds the splits {listed(list(parts))}: validating on {name}")
+        _say_once(f"{where} holds the splits {listed(list(parts))}: validating on {name}")
         return source
     return None
 

@@ -16,6 +16,7 @@ from redistill.sources.source import ArraySource, Source
 
 EMBEDDED = "fashion-mnist-subset"
 _TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
+PUBLIC_NAMES = (*_TORCHVISION, *DOWNLOADS)
 _REGISTERED: dict[str, Registration] = {}
 
 
@@ -58,7 +59,7 @@ def open_named(data: Data, split: str) -> Source | None:
         return open_published(_TORCHVISION[data.name], data, split)
     if data.name in DOWNLOADS:
         return open_location(find_download(data.name, data), data, split)
-    nearest = difflib.get_close_matches(data.name, [EMBEDDED, *_TORCHVISION, *DOWNLOADS, *_REGISTERED], 1, 0)[0]
+    nearest = difflib.get_close_matches(data.name, [EMBEDDED, *PUBLIC_NAMES, *_REGISTERED], 1, 0)[0]
     raise RedistillError(
         f"data.name: unknown data set {data.name!r}. The nearest is {nearest}. "
         "For your own, pass the module that calls register_dataset as --plugin."

@@ -175,6 +175,8 @@ def _label(text: str, place: str) -> str:
     """A spreadsheet may write the class 3 as 3.0 or 3,00."""
     if "\n" in text:
         raise RedistillError(f"{place} ends a label of several lines. Look for an unclosed quote above it.")
+    if re.search(r"[\x00-\x1f]", text):
+        raise RedistillError(f"{place} has a control character in its label, {text!r:.60}. Remove it.")
     number = _DECIMAL.fullmatch(text)
     if number is not None and int(number[2]) == 0:
         return number[1]
@@ -225,10 +227,10 @@ def _refuse_two_spellings(path: Path, label_of: dict[str, str]) -> None:
     in_own_folder = {label for name, label in label_of.items() if label in name.split("/")}
     spellings = defaultdict(set)
     for label in set(label_of.values()):
-        spellings[label.casefold()].add(label)
+        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].add(label)
     for folded, labels in spellings.items():
         if len(labels) > 1 and len(folded) > 1 and not labels <= in_own_folder:
             raise RedistillError(
-                f"{path} has labels that differ only in letter case: {listed(sorted(labels))}. "
+                f"{path} has labels that differ only in letter case, width or a full stop: {listed(sorted(labels))}. "
                 "Spell them alike if they are one class, or give them other names."
             )

@@ -1,0 +1,267 @@
+"""`pack`, `push` and `pull`."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import stand_in_hub
+from forms import write_zip
+from PIL import Image
+from support import contents, flip_byte, sets
+
+import redistill
+from redistill.store.manifest import read_manifest
+from redistill.tools import pulling, pushing
+from redistill.tools.packing import pack
+from redistill.tools.portable import without_paths
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(pushing, "_PART_BYTES", 5000)
+    with stand_in_hub.serving(monkeypatch, tmp_path / "caches") as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def quick_picture(request, monkeypatch):
+    """Matplotlib takes longer than the rest of a pack, so only the card's test draws."""
+    if "card" not in request.node.name:
+        monkeypatch.setattr("redistill.tools.data_card.picture", lambda found: b"picture")
+
+
+@pytest.fixture
+def packed(finished, tmp_path):
+    pack(finished, tmp_path / "set.zip")
+    return tmp_path / "set.zip"
+
+
+def members_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def weights(run_dir):
+    return Path(run_dir, "student/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"recover.method": "random", "relabel.dir": "AUTHOR/elsewhere", "train.lr": 0.004, "train.seed": 3},
+        {"teacher.weights": "AUTHOR/teacher.safetensors", "relabel.codec": "int8", "train.model": "conv3"},
+        {"recover.dir": "AUTHOR/train", "data.val": None, "recover.classes": [0, 2]},
+        {"train.labels": "hard", "seed": 5},
+    ],
+    ids=["labels elsewhere", "given teacher", "own images with a holdout", "hard labels"],
+)
+def test_a_pack_trains_the_same_student_on_another_path(changes, cli, config, data, finished, tmp_path, monkeypatch):
+    author = shutil.copytree(data, tmp_path / "secret-author")
+    shutil.copy(finished / "teacher/model.safetensors", author / "teacher.safetensors")
+    changes = {"data.train": "AUTHOR/train", "data.val": "AUTHOR/val", "squeeze.epochs": 1, **changes}
+    changes = json.loads(json.dumps(changes).replace("AUTHOR", str(author)))
+    report = redistill.run(config, author / "run", changes)
+    cli("pack", author / "run", "--out", "set.zip")
+    expected = weights(author / "run")
+    shutil.rmtree(author)
+
+    files = members_of("set.zip")
+    assert not [name for name, data in files.items() if b"secret-author" in data or str(tmp_path).encode() in data]
+    assert {name.split("/")[0] for name in files} - {"labels"} == {
+        *("README.md", "preview.png", "recipe.yaml", "pack.json", "images")
+    }
+    if "recover.dir" in changes:
+        assert sum(name.startswith("images/") for name in files) == 2 * 13, "no held-out image, and no other class"
+    (tmp_path / "reader").mkdir()
+    monkeypatch.chdir(tmp_path / "reader")
+    cli("pull", "../set.zip", "--out", "it's [here]")
+    cli("verify", "it's [here]")
+    cli("train", "--run-dir", "it's [here]")
+    assert weights("it's [here]") == expected
+    if "recover.dir" not in changes:
+        assert f"{report.top1:.2f}" in cli("train", "--run-dir", "it's [here]", "--set", f"data.val={data / 'val'}")
+
+
+def test_the_card_gives_scores_baselines_a_picture_and_a_command(cli, run_dir, data):
+    assert "no baselines" in cli("pack", run_dir, "--out", "insects.zip")
+    scores = {"top1": [80.0, 84.0], "mean": 82.0, "std": 2.83}
+    results = {"distilled": scores, "random": {"top1": [61.5], "mean": 61.5, "std": None}, "hard": scores}
+    (run_dir / "evaluate").mkdir()
+    (run_dir / "evaluate/results.json").write_text(json.dumps(results))
+    assert "warning" not in cli("pack", run_dir, "--out", "insects.zip"), "images made from noise show no real ones"
+    files = members_of("insects.zip")
+    card = files["README.md"].decode()
+    top1 = json.loads((run_dir / "student/report.json").read_text())["top1"]
+    for text in (f"**{top1:.1f} %**", "this set | 82.0 ± 2.8 | 2", "real images | 61.5 | 1", "recover.method=sre2l"):
+        assert text in card
+    assert Image.open(io.BytesIO(files["preview.png"])).width > 300
+    for command in card.split("```")[1].strip().splitlines():
+        cli(*command.split()[1:])
+    assert weights("distilled") == weights(run_dir)
+
+    (run_dir / "evaluate/results.json").write_text(json.dumps({**results, "labels": "others"}))
+    assert "about other labels" in cli("pack", run_dir, "--out", "insects.zip")
+    assert b"82.0" not in members_of("insects.zip")["README.md"]
+
+
+def test_a_models_folder_is_no_part_of_a_pack(cli, run_dir):
+    for folder, teacher in [("images", "hf//home/me/dino"), ("labels", None)]:
+        manifest = read_manifest(run_dir / folder / "manifest.json")
+        manifest.details["teacher"] = teacher or {**manifest.details["teacher"], "model": "hf//home/me/dino"}
+        manifest.write(run_dir / folder / "manifest.json")
+    recipe = (run_dir / "recipe.yaml").read_text()
+    (run_dir / "recipe.yaml").write_text(recipe.replace("  init: null", "  init: /home/me/first.pth", 1))
+    cli("pack", run_dir, "--out", "set.zip")
+    assert not [name for name, data in members_of("set.zip").items() if b"/home/me" in data]
+    cli("pull", "set.zip", "--out", "here")
+    cli("train", "--run-dir", "here")
+    assert weights("here") == weights(run_dir)
+    names = ["hf/facebook/dinov2-small", "timm/resnet18", "hf/~/models/dino", "hf/a/b/c", "../first.pth"]
+    assert without_paths(names) == [*names[:2], "hf/dino", "hf/c", "first.pth"]
+
+
+def test_what_cannot_be_packed_is_refused(refused, cli, run_dir, tmp_path):
+    (tmp_path / "mine.zip").write_bytes(b"mine")
+    assert "not a pack" in refused("pack", run_dir, "--out", "mine.zip")
+    assert "not a run folder" in refused("pack", run_dir / "images", "--out", "set.zip")
+    image = min((run_dir / "images/bee").iterdir())
+    for file in (image, min((run_dir / "labels").glob("batches*"))):
+        flip_byte(file)
+        assert file.name in refused("pack", run_dir, "--out", "set.zip")
+        flip_byte(file)
+    cli("train", "--run-dir", run_dir, "--overwrite", "--set", "train.labels=online")
+    assert "holds no teacher" in refused("pack", run_dir, "--out", "set.zip")
+    assert sorted(os.listdir()) == ["mine.zip", "run"] and (tmp_path / "mine.zip").read_bytes() == b"mine"
+
+
+def repacked(files, changes, listed=False):
+    """A pack with other contents. If they are `listed`, its digests agree with them."""
+    listing = json.loads(files["pack.json"])
+    for name, data in changes.items() if listed else []:
+        listing["files"][name] = [len(data), hashlib.sha256(data).hexdigest()]
+    files = {**files, "pack.json": json.dumps(listing).encode(), **changes}
+    return write_zip(Path("bad.zip"), {name: data for name, data in files.items() if data is not None})
+
+
+def test_pull_verifies_every_file_and_leaves_nothing_of_a_bad_pack(refused, packed):
+    files = members_of(packed)
+    for name in files.keys() - {"pack.json"}:
+        edited = bytes([files[name][0] ^ 1]) + files[name][1:]
+        assert f"{name} of bad.zip does not match" in refused("pull", repacked(files, {name: edited}), "--out", "out")
+    elsewhere = files["recipe.yaml"].replace(b"\ntrain:\n", b"\ntrain:\n  dir: ../elsewhere\n")
+    newer = files["pack.json"].replace(b'"version":1', b'"version":99')
+    for changes, listed, cause in [
+        ({"labels/codec.safetensors": None}, False, "lacks labels/codec.safetensors"),
+        ({"pack.json": None}, False, "not a pack"),
+        ({"pack.json": newer}, False, "Upgrade"),
+        ({"images/../../x.png": b""}, True, "outside its folder"),
+        ({"sitecustomize.py": b""}, True, "no place in a pack"),
+        ({"recipe.yaml": elsewhere}, True, "sets train.dir"),
+    ]:
+        assert cause in refused("pull", repacked(files, changes, listed), "--out", "out")
+    assert "--max-gb" in refused("pull", packed, "--out", "out", "--max-gb", "0.000001")
+    Path("bad.zip").write_bytes(packed.read_bytes()[:-100])
+    assert "cut short" in refused("pull", "bad.zip", "--out", "out")
+    assert "there is no pack" in refused("pull", "packs/absent.zip", "--out", "out")
+    assert sorted(os.listdir()) == ["bad.zip", "set.zip"]
+
+
+def test_pull_goes_on_after_a_stop_and_mends_only_its_own_folder(cli, refused, packed, finished, tmp_path, monkeypatch):
+    written = pulling._written
+    names = []
+
+    def counting(chunks, file):
+        names.append(Path(file.name).name)
+        if len(names) == 8:
+            raise KeyboardInterrupt
+        return written(chunks, file)
+
+    monkeypatch.setattr(pulling, "_written", counting)
+    with pytest.raises(KeyboardInterrupt):
+        pulling.pull(str(packed), tmp_path / "out", 1)
+    assert not list((tmp_path / "out").glob("[!.]*"))
+    cli("pull", packed, "--out", "out")
+    assert len(names) == len(members_of(packed)), "only the file that was cut off is written twice"
+    flip_byte(tmp_path / "out/labels/codec.safetensors")
+    (tmp_path / "out/README.md").write_text("my notes")
+    cli("pull", packed, "--out", "out")
+    for folder in ("images", "labels"):
+        assert contents(tmp_path / "out" / folder) == contents(finished / folder)
+    assert (tmp_path / "out/README.md").read_text() == "my notes"
+    (tmp_path / "out/pack.json").unlink()
+    assert "holds other files" in refused("pull", packed, "--out", "out")
+
+
+def test_a_plugins_name_in_a_pack_is_never_imported(cli, refused, packed, tmp_path, monkeypatch):
+    (tmp_path / "their_plugin.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    files = members_of(packed)
+    recipe = files["recipe.yaml"].replace(b"method: sre2l", b"method: their_plugin")
+    cli("pull", repacked(files, {"recipe.yaml": recipe}, listed=True), "--out", "method")
+    cli("train", "--run-dir", "method")
+    recipe = recipe.replace(b"loss: kl", b"loss: their_plugin")
+    cli("pull", repacked(files, {"recipe.yaml": recipe}, listed=True), "--out", "loss")
+    assert "--plugin" in refused("train", "--run-dir", "loss")
+    assert "--plugin" in cli("pack", "loss", "--out", "again.zip") and "their_plugin" not in sys.modules
+
+
+def test_push_is_private_and_pull_gives_the_authors_student(hub, cli, refused, finished, monkeypatch):
+    assert "(private)" in cli("push", finished, "me/insects")
+    repository = hub.repositories["me/insects"]
+    assert repository.private and b"redistill pull me/insects" in repository.files["README.md"]
+    repository.files["README.md"] += b"A line that the author added on the Hub."
+    hub.drops["part-00001"] = 2
+    cli("pull", "hf://datasets/me/insects", "--out", "out")
+    cli("train", "--run-dir", "out")
+    assert weights("out") == weights(finished) and hub.drops["part-00001"] == 0
+
+    monkeypatch.setattr(pushing, "_PART_BYTES", 10**9)
+    cli("push", finished, "me/insects")
+    assert [name for name in repository.files if name.startswith("parts/")] == ["parts/part-00000.zip"]
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    for command in (("push", finished, "me/other"), ("pull", "me/insects", "--out", "other")):
+        message = refused(*command)
+        assert "HTTP 401" in message and "HF_TOKEN" in message and "hf_wrong" not in message
+    assert list(hub.repositories) == ["me/insects"] and not Path("other").exists()
+
+
+def test_a_dropped_transfer_leaves_nothing_half_done_and_goes_on(hub, cli, refused, finished):
+    hub.drops["/commit/"] = 1
+    assert "same command again" in refused("push", finished, "me/insects")
+    assert list(hub.repositories["me/insects"].files) == [".gitattributes"]
+    hub.drops["/upload/"] = 99  # What was uploaded is not sent again.
+    cli("push", finished, "me/insects")
+
+    hub.drops["part-00002"] = 99
+    assert "part-00002.zip" in refused("pull", "me/insects", "--out", "out") and not Path("out").exists()
+    hub.drops.clear()
+    hub.downloads.clear()
+    flip_byte(next(Path("caches").rglob("part-00000.zip")).resolve(), 100)
+    cli("pull", "me/insects", "--out", "out")
+    assert {"parts/part-00000.zip", "parts/part-00002.zip"} <= set(hub.downloads)
+    assert "parts/part-00001.zip" not in hub.downloads
+    assert contents(Path("out/labels")) == contents(finished / "labels")
+
+    hub.repositories["me/insects"].files["parts/part-00001.zip"] += b"x"
+    assert "part-00001.zip of me/insects does not match" in refused("pull", "me/insects", "--out", "other")
+
+
+def test_push_says_first_that_images_are_real_and_respects_what_is_there(hub, cli, refused, run_dir, capsys):
+    cli("run", "--run-dir", run_dir, "--overwrite", *sets({"recover.method": "random"}))
+    with pytest.raises(redistill.RedistillError, match="nothing was pushed"):
+        pushing.push(run_dir, "me/real", public=True, overwrite=False, confirm=lambda question: False)
+    assert "are real training images" in capsys.readouterr().err and hub.repositories == {}
+    assert "(public)" in cli("push", run_dir, "me/real", "--public")
+    assert not hub.repositories["me/real"].private and b"are real" in hub.repositories["me/real"].files["README.md"]
+    assert "is public" in refused("push", run_dir, "me/real")
+    hub.add("me/notes", {"README.md": b"mine"}, private=True)
+    assert "README.md" in refused("push", run_dir, "me/notes")
+    assert hub.repositories["me/notes"].files == {"README.md": b"mine"}
+    assert "not a pack" in refused("pull", "me/notes", "--out", "out")
+    assert "OWNER/NAME" in refused("push", run_dir, "insects")
