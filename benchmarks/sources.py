@@ -31,7 +31,7 @@ from redistill.recipe.schema import Data
 from redistill.sources.opening import open_split
 
 CLASSES = 100
-READS = 10_000
+READS = 5_000
 
 
 def write_folder(root: Path, images: int) -> None:
@@ -89,13 +89,14 @@ def fresh(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def measure(form: str, folder: Path, out: Path) -> dict[str, float]:
+def measure(form: str, folder: Path, out: Path, with_rates: bool) -> dict[str, float]:
     os.environ["REDISTILL_CACHE"] = str(out / "cache")
     out.mkdir()
     location = fresh(FORMS[form], folder, out) if form in FORMS else folder
     found = {"first": fresh(first_open, location)}
     found["open"], found["memory"] = fresh(open_and_read, location)
-    found["rate"], found["folder rate"] = fresh(rates, location, folder)
+    if with_rates:
+        found["rate"], found["folder rate"] = fresh(rates, location, folder)
     found["index"] = sum(file.stat().st_size for file in out.rglob("index.safetensors")) / 1e6
     shutil.rmtree(out)
     return found
@@ -111,8 +112,8 @@ def main() -> None:
         print(f"| form | first open, s | later opens, s | images/s | of a folder's | MB at {images // 10:,} ", end="")
         print(f"| MB at {images:,} | its index, MB |\n|---|---|---|---|---|---|---|---|")
         for form in ["folder", *FORMS]:
-            few = measure(form, Path(scratch, str(images // 10)), Path(scratch, "form"))
-            many = measure(form, Path(scratch, str(images)), Path(scratch, "form"))
+            few = measure(form, Path(scratch, str(images // 10)), Path(scratch, "form"), with_rates=False)
+            many = measure(form, Path(scratch, str(images)), Path(scratch, "form"), with_rates=True)
             print(
                 f"| {form} | {many['first']:.1f} | {many['open']:.2f} | {many['rate']:,.0f} "
                 f"| {100 * many['rate'] / many['folder rate']:.0f} % | {few['memory']:.0f} | {many['memory']:.0f} "
