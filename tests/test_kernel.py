@@ -163,13 +163,16 @@ def test_a_kernel_that_fails_its_check_gives_way_in_one_line(device, source, unc
     assert "reference" in line and ("No module named" if fault == "no Triton" else "grey levels") in line
 
 
-@pytest.mark.parametrize(("workers", "whole_bytes"), [(0, 10**6), (1, 10**6), (1, 0)])
+@pytest.mark.parametrize(("workers", "whole_bytes"), [(0, 10**6), (2, 10**6), (2, 0)])
 def test_real_crops_come_in_order(device, source, monkeypatch, workers, whole_bytes):
     monkeypatch.setattr(crops, "_MOST_WHOLE_BYTES", whole_bytes)
     if whole_bytes:
         monkeypatch.setattr(crops, "crop_one", None)
     chosen = np.array([[5, 1, 2, 20, 15], [0, 0, 0, 14, 21], [5, 9, 9, 4, 4]])
-    batches = crops.Cropper(source, COLOUR, device).stream([chosen[:1], chosen[1:]], 12, workers)
+    monkeypatch.setattr(crops, "_IMAGES_A_PIECE", 1)
+    cropper = crops.Cropper(source, COLOUR, device, workers)
+    next(cropper.in_batches(chosen[::-1], 8, 1))  # A request that is left unfinished.
+    batches = cropper.in_batches(chosen, 10, 2)
     plan = Plan(chosen[:, 0], chosen[:, 1:], np.zeros(3, bool))
     assert_like_pillow(torch.cat(list(batches)), list(source.read(np.arange(6), 3)), plan, COLOUR)
 

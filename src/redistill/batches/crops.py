@@ -1,7 +1,8 @@
 """Chosen crops of real images, for recover: decoded in workers, ahead of the teacher, and rendered by the kernel."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from redistill.runtime.context import to_device
 from redistill.runtime.signals import shield_worker
 from redistill.sources.source import Source
 
-# Whole images wait in shared memory for the kernel. A batch of larger photos is cropped in the worker instead.
-_MOST_WHOLE_BYTES = 128 << 20
+# Whole images wait in shared memory for the kernel. Larger photos than this allows are cropped in the worker.
+_MOST_WHOLE_BYTES = 64 << 20
+_IMAGES_A_PIECE = 12  # Fewer would not repay their handing over.
 
 Decoded = tuple[Packed, np.ndarray] | torch.Tensor
 """Whole images with the crops to cut from them, or uint8 [n, side, side, channels] that are already cut."""
@@ -55,36 +57,60 @@ class _Decoder:
 class Cropper:
     """Crops of a source's images, as normalised float32 [n, channels, side, side] on the device.
 
-    `crops` are int64 [n, 5]: each one's image, top, left, height and width.
+    `crops` are int64 [n, 5]: each one's image, top, left, height and width. Workers start at the first request, and
+    serve one request after another until `close`.
     """
 
-    def __init__(self, source: Source, preprocessing: Preprocessing, device: torch.device) -> None:
+    def __init__(self, source: Source, preprocessing: Preprocessing, device: torch.device, workers: int = 0) -> None:
         self._device = device
         self._mean, self._std = preprocessing.tensors(device)
         self._decoder = _Decoder(source, preprocessing.channels, uses_kernel(device, preprocessing.channels))
+        self._workers = workers
+        self._orders: list[tuple[np.ndarray, int]] = []
+        self._loader: DataLoader[Any] | None = None
 
     def cut(self, crops: np.ndarray, side: int) -> torch.Tensor:
-        return self._finish(self._decoder.decode(crops, side), side)
+        (views,) = self.in_batches(crops, side, len(crops))
+        return views
 
-    def stream(self, batches: Iterable[np.ndarray], side: int, workers: int) -> Generator[torch.Tensor, None, None]:
-        """`cut` of each batch of crops in turn. `batches` is drawn from lazily, a few batches for each worker ahead."""
-        decoder: Any = self._decoder
-        loader = DataLoader(
-            decoder,
-            sampler=((crops, side) for crops in batches),
-            batch_size=None,
-            collate_fn=as_is,
-            num_workers=workers,
-            worker_init_fn=shield_worker,
-            pin_memory=self._device.type == "cuda",
-            generator=torch.Generator(),
-        )
-        for decoded in loader:
-            if isinstance(decoded, RedistillError):
-                raise decoded
-            yield self._finish(decoded, side)
+    def in_batches(self, crops: np.ndarray, side: int, rows: int) -> Iterator[torch.Tensor]:
+        """`rows` at a time. While the teacher works on one batch, the workers decode the next ones."""
+        batches = [self._pieces(crops[start : start + rows]) for start in range(0, len(crops), rows)]
+        decoded = self._decoded([(piece, side) for pieces in batches for piece in pieces])
+        for pieces in batches:
+            views = [self._finish(piece, side) for piece in islice(decoded, len(pieces))]
+            yield views[0] if len(views) == 1 else torch.cat(views)
 
-    def _finish(self, decoded: Decoded, side: int) -> torch.Tensor:
+    def close(self) -> None:
+        self._loader = None
+
+    def _pieces(self, crops: np.ndarray) -> list[np.ndarray]:
+        """A batch is shared among the workers, so that the first is not long in coming."""
+        count = min(self._workers, len(np.unique(crops[:, 0])) // _IMAGES_A_PIECE)
+        return np.array_split(crops, max(1, count))
+
+    def _decoded(self, orders: list[tuple[np.ndarray, int]]) -> Iterator[Decoded | RedistillError]:
+        if not self._workers:
+            return (self._decoder.decode(*order) for order in orders)
+        self._orders[:] = orders  # The loader reads this list anew for each request.
+        if self._loader is None:
+            decoder: Any = self._decoder
+            self._loader = DataLoader(
+                decoder,
+                sampler=self._orders,
+                batch_size=None,
+                collate_fn=as_is,
+                num_workers=self._workers,
+                persistent_workers=True,
+                worker_init_fn=shield_worker,
+                pin_memory=self._device.type == "cuda",
+                generator=torch.Generator(),
+            )
+        return iter(self._loader)
+
+    def _finish(self, decoded: Decoded | RedistillError, side: int) -> torch.Tensor:
+        if isinstance(decoded, RedistillError):
+            raise decoded
         if isinstance(decoded, torch.Tensor):
             return (to_device(decoded, self._device).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
         images, crops = decoded

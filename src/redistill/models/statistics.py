@@ -10,60 +10,105 @@ from redistill.models.registry import logits_of
 
 
 class Moments(NamedTuple):
-    """Float32 [channels] each, for the layers in the order in which they run. The variance is the biased one."""
+    """For the layers in the order in which they run. The variance is the biased one.
+
+    Each is float32 [channels], or [groups, channels] for a pass that several groups share.
+    """
 
     means: list[torch.Tensor]
     variances: list[torch.Tensor]
+
+
+class _Constants(NamedTuple):
+    """Float32 [channels] each. A step makes none of these anew, since on a GPU each would cost a launch."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor
+    expected_mean: torch.Tensor
+    zeros: torch.Tensor
+    ones: torch.Tensor
+    scratch: torch.Tensor
 
 
 def _per_channel(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.view(-1, *[1] * (like.ndim - 2))
 
 
-def _moments(x: torch.Tensor, expected_mean: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _moments(x: torch.Tensor, constants: _Constants) -> tuple[torch.Tensor, torch.Tensor]:
     if not torch.compiler.is_compiling() and (x.is_cpu or x.is_cuda):
         # BatchNorm's own kernel reads any layout in place. Float32 buffers make it accumulate and answer in float32.
-        return torch.batch_norm_update_stats(x, expected_mean.clone(), expected_mean.clone(), 0.0)
+        return torch.batch_norm_update_stats(x, constants.scratch, constants.scratch, 0.0)
     # Both sums compile into one pass. Centring on the expected mean keeps their difference from cancelling.
-    centred = x.float() - _per_channel(expected_mean, x)
+    centred = x.float() - _per_channel(constants.expected_mean, x)
     others = [0, *range(2, x.ndim)]
     offset = centred.mean(others)
-    return expected_mean + offset, centred.square().mean(others) - offset.square()
+    return constants.expected_mean + offset, centred.square().mean(others) - offset.square()
+
+
+def _affine(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, constants: _Constants) -> torch.Tensor:
+    """`scale * x + shift` in float32 arithmetic, in one pass, keeping the type and layout of `x`."""
+    if torch.compiler.is_compiling():
+        return (x * _per_channel(scale, x) + _per_channel(shift, x)).to(x.dtype)
+    return torch.batch_norm(x, scale, shift, constants.zeros, constants.ones, False, 0.0, 1e-30, False)
 
 
 class _NormWithMoments(torch.autograd.Function):
     """The gradient of both moments is `a * x + b` per channel, so `x` is all that the backward pass needs."""
 
     @staticmethod
-    def forward(
-        context: Any, x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, expected_mean: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        mean, variance = _moments(x, expected_mean)
-        context.save_for_backward(x, scale, mean)
-        return _affine(x, scale, shift), mean, variance
+    def forward(context: Any, x: torch.Tensor, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        constants = _Constants(*values)
+        mean, variance = _moments(x, constants)
+        context.save_for_backward(x, mean, *values)
+        return _affine(x, constants.scale, constants.shift, constants), mean, variance
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        x, scale, mean = context.saved_tensors
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, mean, *values = context.saved_tensors
+        constants = _Constants(*values)
         of_output, of_mean, of_variance = gradients
         count = x.numel() // x.shape[1]
         a = of_variance * (2 / count)
-        through_moments = _affine(x, a, of_mean / count - a * mean)
-        return through_moments.addcmul_(of_output, _per_channel(scale, x).to(x.dtype)), None, None, None
+        of_x = _affine(x, a, of_mean / count - a * mean, constants)
+        return of_x.addcmul_(of_output, _per_channel(constants.scale, x).to(x.dtype)), *[None] * len(values)
 
 
-def _affine(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-    """`scale * x + shift` in float32 arithmetic, in one pass, keeping the type and layout of `x`."""
-    if torch.compiler.is_compiling():
-        return (x * _per_channel(scale, x) + _per_channel(shift, x)).to(x.dtype)
-    return torch.batch_norm(x, scale, shift, torch.zeros_like(scale), torch.ones_like(scale), False, 0.0, 1e-30, False)
+class _NormWithGroupMoments(torch.autograd.Function):
+    """The same for `groups` equal runs of rows, each with moments of its own."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, groups: int, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        constants = _Constants(*values)
+        runs = x.unflatten(0, (groups, -1))
+        others = [1, *range(3, runs.ndim)]
+        count = x.numel() // (groups * x.shape[1])
+        # Both reductions read half precision as it is, and accumulate in float32.
+        mean = runs.mean(others, dtype=torch.float32)
+        length = torch.linalg.vector_norm(runs, dim=others, dtype=torch.float32)
+        variance = (length.square() / count).addcmul(mean, mean, value=-1)
+        context.save_for_backward(x, mean, constants.scale)
+        return _affine(x, constants.scale, constants.shift, constants), mean, variance
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, mean, scale = context.saved_tensors
+        of_output, of_mean, of_variance = gradients
+        runs = x.unflatten(0, (len(mean), -1))
+        count = x.numel() // mean.numel()
+        a = of_variance * (2 / count)
+        b = (of_mean / count).addcmul(a, mean, value=-1)
+        shape = (len(mean), 1, -1, *[1] * (x.ndim - 2))
+        if torch.compiler.is_compiling():
+            of_runs = torch.addcmul(b.view(shape), runs, a.view(shape)).to(x.dtype)
+        else:  # `out` saves a float32 copy.
+            of_runs = torch.addcmul(b.view(shape), runs, a.view(shape), out=torch.empty_like(runs))
+        of_x = of_runs.flatten(0, 1).addcmul_(of_output, _per_channel(scale, x).to(x.dtype))
+        return of_x, None, *[None] * len(_Constants._fields)
 
 
 class _Tap(nn.Module):
     """Stands in for one BatchNorm."""
 
-    scale: torch.Tensor
-    shift: torch.Tensor
     running_mean: torch.Tensor
     running_var: torch.Tensor
 
@@ -71,25 +116,35 @@ class _Tap(nn.Module):
         super().__init__()
         self.after = norm.after
         self.original = norm.module if norm.after is None else None
-        buffers = {"running_mean": norm.module.running_mean, "running_var": norm.module.running_var}
-        for name, values in {"scale": norm.scale, "shift": norm.shift, **buffers}.items():
+        mean = norm.module.running_mean
+        constants = _Constants(
+            norm.scale, norm.shift, mean.clone(), torch.zeros_like(mean), torch.ones_like(mean), torch.ones_like(mean)
+        )
+        buffers = {"running_mean": mean, "running_var": norm.module.running_var, **constants._asdict()}
+        for name, values in buffers.items():
             self.register_buffer(name, values.float())
+        self.groups = 1
         self.seen: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        normalised, mean, variance = _NormWithMoments.apply(x, self.scale, self.shift, self.running_mean)
+        constants = [getattr(self, name) for name in _Constants._fields]
+        if self.groups == 1:
+            normalised, mean, variance = _NormWithMoments.apply(x, *constants)
+        else:
+            normalised, mean, variance = _NormWithGroupMoments.apply(x, self.groups, *constants)
         self.seen = mean, variance
         output: torch.Tensor = self.original(x) if self.after is None else self.after(normalised)  # type: ignore[misc]
         return output
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.seen is not None
-        seen, self.seen = self.seen, None
+        seen = self.seen
+        self.seen = None
         return seen
 
 
 class Observed(nn.Module):
-    """Takes over a frozen `model`, and returns float32 logits with the moments."""
+    """Modifies a frozen `model` in place, and returns float32 logits with the moments."""
 
     def __init__(self, model: nn.Module, example: torch.Tensor) -> None:
         super().__init__()
@@ -102,7 +157,10 @@ class Observed(nn.Module):
     def running(self) -> Moments:
         return Moments([tap.running_mean for tap in self.taps], [tap.running_var for tap in self.taps])
 
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, Moments]:
+    def forward(self, images: torch.Tensor, groups: int = 1) -> tuple[torch.Tensor, Moments]:
+        """With several `groups`, the images are that many equal runs of rows."""
+        for tap in self.taps:
+            tap.groups = groups
         logits = logits_of(self.model(images)).float()
         seen = [tap.take() for tap in self.taps]
         return logits, Moments([mean for mean, _ in seen], [variance for _, variance in seen])
