@@ -1,8 +1,12 @@
-"""Upstream's way, in plain PyTorch: fp32, eager, one sample at a time through Pillow, one file for each batch."""
+"""Upstream's way, in plain PyTorch: fp32, eager, one sample at a time through Pillow, one file for each batch.
+
+Each stage also takes a `precision` to run its network under, for a comparison at equal precision.
+"""
 
 import math
 import random
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from pathlib import Path
 
@@ -17,9 +21,10 @@ from torchvision.datasets import ImageFolder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Step = Callable[[], object]
+Precision = Callable[[], AbstractContextManager]
 
 
-def recover(model: nn.Module, rows: int, side: int, device: torch.device) -> Step:
+def recover(model: nn.Module, rows: int, side: int, device: torch.device, precision: Precision = nullcontext) -> Step:
     distances = []
 
     def hook(norm: nn.BatchNorm2d, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
@@ -41,7 +46,8 @@ def recover(model: nn.Module, rows: int, side: int, device: torch.device) -> Ste
     def step() -> None:
         view = augment(images).roll([random.randint(0, side // 7) for _ in range(2)], (2, 3))
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(view), targets) + 0.01 * (10 * distances[0] + sum(distances[1:]))
+        with precision():
+            loss = F.cross_entropy(model(view), targets) + 0.01 * (10 * distances[0] + sum(distances[1:]))
         distances.clear()
         loss.backward()
         optimizer.step()
@@ -87,7 +93,9 @@ def cutmix(images: torch.Tensor, partners: torch.Tensor, box: list[int]) -> torc
     return images
 
 
-def relabel(model: nn.Module, batches: Iterator[tuple], labels: Path, device: torch.device) -> Step:
+def relabel(
+    model: nn.Module, batches: Iterator[tuple], labels: Path, device: torch.device, precision: Precision = nullcontext
+) -> Step:
     model.to(device).eval()
     labels.mkdir(exist_ok=True)
     numbers = count()
@@ -98,7 +106,8 @@ def relabel(model: nn.Module, batches: Iterator[tuple], labels: Path, device: to
         side, lam, partners = images.shape[-1], float(np.random.beta(1, 1)), torch.randperm(len(images))
         half, centre = int(side * math.sqrt(1 - lam)) // 2, np.random.randint(side, size=2)
         box = np.concatenate([centre - half, centre + half]).clip(0, side).tolist()
-        logits = model(cutmix(images.to(device), partners, box))
+        with precision():
+            logits = model(cutmix(images.to(device), partners, box))
         torch.save([*config, partners, lam, box, logits.half().cpu()], labels / f"batch_{next(numbers)}.tar")
 
     return step
@@ -112,14 +121,16 @@ def replay(batches: Iterator[tuple], device: torch.device) -> Callable[[], tuple
     return step
 
 
-def train(model: nn.Module, batches: Iterator[tuple], device: torch.device) -> Step:
+def train(model: nn.Module, batches: Iterator[tuple], device: torch.device, precision: Precision = nullcontext) -> Step:
     next_batch = replay(batches, device)
     optimizer = torch.optim.AdamW(model.to(device).train().parameters(), 0.001)
 
     def step() -> None:
         images, logits = next_batch()
         optimizer.zero_grad()
-        F.kl_div((model(images) / 20).log_softmax(1), (logits / 20).softmax(1), reduction="batchmean").backward()
+        with precision():
+            outputs = model(images).float()
+        F.kl_div((outputs / 20).log_softmax(1), (logits / 20).softmax(1), reduction="batchmean").backward()
         optimizer.step()
 
     return step

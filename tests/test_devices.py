@@ -12,11 +12,14 @@ from redistill.batches.planner import RandomPlanner
 from redistill.batches.views import Views
 from redistill.fetcher import BatchKey
 from redistill.labels.store import LabelStore
-from redistill.methods.groups import Group
-from redistill.methods.method import Method
-from redistill.methods.starts import RealImages
+from redistill.methods.group import Group
+from redistill.methods.grouping import GroupKey
+from redistill.methods.real_images import RealImages
+from redistill.methods.synthesis import Synthesis
+from redistill.methods.workbench import Workbench
 from redistill.models.frozen import Labeller
-from redistill.recipe.schema import METHODS, Augmentation, Recover, Train
+from redistill.recipe.presets import METHODS
+from redistill.recipe.schema import Augmentation, Recover, Train
 from redistill.sources.folder import FolderSource
 from redistill.training.learner import Learner
 from redistill.training.losses import student_loss
@@ -32,6 +35,12 @@ def store(finished):
 def views_on(device, finished, store, plans, capacity=10**6):
     images = FolderSource(finished / "images")
     return Views(ImageCache(images, 3, capacity), images.targets, plans, store.layout.card.preprocessing, device)
+
+
+def workbench(data, finished, settings, runtime):
+    preprocessing = LabelStore(finished / "labels").layout.card.preprocessing
+    real = RealImages(FolderSource(data / "train"), [0, 1, 2], preprocessing, 0, runtime.device)
+    return Workbench(settings, 0, [lambda: plain_teacher(finished)], preprocessing, real, 3, runtime)
 
 
 def on(device):
@@ -66,10 +75,8 @@ def test_a_step_of_squeeze_or_train(finished, store, device, settings, capacity)
 @pytest.mark.parametrize("settings", [Recover(tv_l2=0.1, l2_scale=0.1), Recover(loss="regression", views="own")])
 def test_a_step_of_recover(data, finished, store, device, settings):
     def step(runtime):
-        preprocessing = store.layout.card.preprocessing
-        real = RealImages(FolderSource(data / "train"), [0, 1, 2], preprocessing, 0, runtime.device)
-        method = Method(settings, lambda: [plain_teacher(finished)], real, preprocessing, 0, 3, runtime)
-        return method.synthesis(Group((0, 1, 2), range(1))).step(0)
+        bench = workbench(data, finished, settings, runtime)
+        return Synthesis(Group(GroupKey((0, 1, 2), range(1)), bench)).step(0)["loss"]
 
     assert_on_and_close(device, step(on(device)), step(on("cpu")))
 

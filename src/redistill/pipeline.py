@@ -21,6 +21,7 @@ from redistill.stages.order import read_products
 from redistill.stages.stage import Job, Stage, Work
 from redistill.store.files import locked, require_space, write_whole
 from redistill.store.places import mark_owner, other_owner
+from redistill.training.trials import estimate, estimate_text
 
 
 def execute(
@@ -34,7 +35,7 @@ def execute(
     runtime = runtime or Runtime.start(recipe.runtime)
     with runtime.tuned(), no_repeats(), explained():
         decisions, consequences = plan_command(recipe, names, overwrite)
-        _announce(decisions, dry_run)
+        _announce(decisions, dry_run, runtime)
         if dry_run:
             return decisions
         _download(decisions)
@@ -63,12 +64,21 @@ def plan_command(recipe: Recipe, names: Sequence[str], overwrite: bool) -> tuple
     return decisions, consequences
 
 
-def _announce(decisions: Decisions, dry_run: bool) -> None:
+def _announce(decisions: Decisions, dry_run: bool, runtime: Runtime) -> None:
     for decision in decisions.stages:
         if decision.verdict:
             say(f"{decision.stage.name:8} {decision.verdict}")
         if dry_run and decision.job:
             say(f"{'':8} {_cost_text(decision.job.work, capacity_bytes(decisions.recipe.data.cache_mb))}")
+            if decision.stage.trials:
+                say(f"{'':8} {estimate_text(decision.stage.trials(decision.job, runtime), runtime)}")
+
+
+def estimated_seconds(stage: Stage, job: Job, runtime: Runtime) -> float:
+    """On this machine, from a few timed steps. It takes a few seconds, and writes nothing."""
+    with runtime.tuned():
+        trials = stage.trials(job, runtime) if stage.trials else []
+        return sum(estimate(trial, runtime)[0] for trial in trials if trial.total_rows)
 
 
 def _cost_text(work: Work, cache_capacity: int) -> str:

@@ -72,6 +72,5 @@ class Group:
             self.bench.runtime.watch.stop_if_asked()
             crops = self.candidate_crops(class_index)
             batches = self.bench.real.in_batches(crops, self.shape[-1], self.settings.batch_size)
-            with torch.no_grad():
-                kept[class_index] = Embedding.joined([self.teacher(images) for images in batches])
+            kept[class_index] = Embedding.joined(self.teacher.in_passes(self.teacher, batches))
         return kept[class_index]

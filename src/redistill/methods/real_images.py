@@ -6,10 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from redistill.batches.crops import Cropper
 from redistill.batches.planner import centre_crops, resized_crops
-from redistill.batches.render import crop_one
 from redistill.models.card import Preprocessing
-from redistill.runtime.context import to_device
 from redistill.runtime.randomness import random_state
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
@@ -19,15 +18,20 @@ class RealImages:
     """Real training images by the teacher's class index, normalised, on the device."""
 
     def __init__(
-        self, source: Source, indices: list[int], preprocessing: Preprocessing, seed: int, device: torch.device
+        self,
+        source: Source,
+        indices: list[int],
+        preprocessing: Preprocessing,
+        seed: int,
+        device: torch.device,
+        workers: int = 0,
     ) -> None:
         """`indices`: the teacher's index of each of the source's classes."""
         self.preprocessing = preprocessing
         self._source = source
         self._seed = seed
-        self._device = device
         self._members = dict(zip(indices, members_by_class(source), strict=True))
-        self._mean, self._std = preprocessing.tensors(device)
+        self._cropper = Cropper(source, preprocessing, device, workers)
 
     def has(self, index: int) -> bool:
         return len(self._members.get(index, ())) > 0
@@ -47,15 +51,14 @@ class RealImages:
 
     def cut(self, crops: np.ndarray, side: int) -> torch.Tensor:
         """float32 [n, channels, side, side], for rows of image, top, left, height and width."""
-        distinct = np.unique(crops[:, 0])
-        views = torch.empty(len(crops), side, side, self.preprocessing.channels, dtype=torch.uint8)
-        for index, image in zip(distinct, self._source.read(distinct, self.preprocessing.channels), strict=True):
-            for row in np.flatnonzero(crops[:, 0] == index):
-                views[row] = crop_one(image, crops[row, 1:], side)
-        return (to_device(views, self._device).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
+        return self._cropper.cut(crops, side)
 
     def in_batches(self, crops: np.ndarray, side: int, rows: int) -> Iterator[torch.Tensor]:
-        return (self.cut(crops[start : start + rows], side) for start in range(0, len(crops), rows))
+        """The same, `rows` at a time, decoded ahead. Take them all before asking for other crops."""
+        return self._cropper.in_batches(crops, side, rows)
+
+    def close(self) -> None:
+        self._cropper.close()
 
 
 def resized(images: torch.Tensor, side: int) -> torch.Tensor:

@@ -55,12 +55,14 @@ def own_crops(images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray) -> tor
 class Synthesis:
     """One group's images, with their optimiser. With several teachers, the steps take them in turn."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, alone: bool = True) -> None:
+        """Unless `alone`, it has no loss of its own, and its steps are taken by the `Pass` that it shares."""
         bench = group.bench
         self._group = group
         self._settings = group.settings
         self._start = starting_images(group)
-        self._objectives = [objective_of(group.with_teacher(number)) for number in range(len(bench.teachers))]
+        teachers = range(len(bench.teachers) if alone else 0)
+        self._objectives = [objective_of(group.with_teacher(number)) for number in teachers]
         self._sides = schedules.round_sides(group.settings, group.shape[-1])
         mean, std = bench.preprocessing.tensors(group.device)
         self._black = -mean / std
@@ -103,21 +105,34 @@ class Synthesis:
 
     def step(self, step: int) -> dict[str, torch.Tensor]:
         """Returns `loss` and its named terms, on the device."""
-        settings, rounds = self._settings, len(self._sides)
+        views = self.begin_step(step)
+        self._group.reseed(step)
+        losses = self._named(self._objectives[step % len(self._objectives)](views))
+        self.scaled(losses["loss"]).backward()
+        self.end_step(step)
+        return {name: value.detach().float() for name, value in losses.items()}
+
+    def begin_step(self, step: int) -> torch.Tensor:
+        """Returns the views."""
+        settings = self._settings
+        rounds = len(self._sides)
         this_round = schedules.round_of(settings, rounds, step)
         if step and this_round != schedules.round_of(settings, rounds, step - 1):
             side = self._sides[this_round]  # FADRM's residual connection to the start.
             self._begin_round(resized(self.images.detach(), side).lerp(resized(self._start, side), settings.residual))
-        self._group.reseed(step)
-        objective = self._objectives[step % len(self._objectives)]
-        losses = self._named(objective(self.view(step)))
-        self._optimizer.param_groups[0]["lr"] = schedules.learning_rate(settings, step)
-        self._scaler.scale(losses["loss"]).backward()
+        return self.view(step)
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        """In fp16, so that its gradient does not underflow."""
+        return self._scaler.scale(loss)
+
+    def end_step(self, step: int) -> None:
+        """Once the images have their gradient."""
+        self._optimizer.param_groups[0]["lr"] = schedules.learning_rate(self._settings, step)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
         self.images.detach().clamp_(self._black, self._white)
-        return {name: value.detach().float() for name, value in losses.items()}
 
     def _named(self, result: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         terms = dict(result) if isinstance(result, Mapping) else {"loss": result}

@@ -26,7 +26,7 @@ class Workbench:
         rows: int,
         runtime: Runtime,
     ) -> None:
-        """Each of `teachers` gives a new copy of one network, on the CPU. `rows`: of a full group."""
+        """Each of `teachers` gives a new copy of one network, on the CPU. `rows`: of a full pass."""
         self.settings = settings
         self.seed = seed
         self.preprocessing = preprocessing
@@ -41,6 +41,10 @@ class Workbench:
         if self._real is None:
             raise RedistillError("a start or loss that reads real images must be registered with real_images=True")
         return self._real
+
+    def close(self) -> None:
+        if self._real is not None:
+            self._real.close()
 
     @cached_property
     def labeller(self) -> Labeller:

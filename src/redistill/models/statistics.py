@@ -1,5 +1,6 @@
 """A frozen teacher that also reports the mean and variance of every BatchNorm's input."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,12 @@ class Moments(NamedTuple):
 
     means: list[torch.Tensor]
     variances: list[torch.Tensor]
+
+    @staticmethod
+    def stacked(of_groups: Sequence["Moments"]) -> "Moments":
+        means = zip(*(moments.means for moments in of_groups), strict=True)
+        variances = zip(*(moments.variances for moments in of_groups), strict=True)
+        return Moments([torch.stack(layer) for layer in means], [torch.stack(layer) for layer in variances])
 
 
 class _Constants(NamedTuple):

@@ -1,5 +1,9 @@
 """Recover: make a few images a class, by optimising them against the teacher or by selecting real ones."""
 
+import copy
+from contextlib import closing
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -7,8 +11,10 @@ from redistill.errors import RedistillError
 from redistill.methods import schedules
 from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
+from redistill.methods.passes import Pass, groups_a_pass, into_passes
 from redistill.methods.real_images import RealImages
-from redistill.methods.synthesis import Synthesis, starting_images
+from redistill.methods.synthesis import starting_images
+from redistill.methods.teacher import RecoverTeacher
 from redistill.methods.workbench import Workbench
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
@@ -23,6 +29,7 @@ from redistill.store.checkpoints import checkpoint_step
 from redistill.store.files import locked
 from redistill.store.manifest import FileEntry
 from redistill.training.driver import Steps
+from redistill.training.trials import Step, Trial, labelling
 
 
 def run(job: RecoverJob, runtime: Runtime, monitor: Monitor) -> None:
@@ -30,39 +37,42 @@ def run(job: RecoverJob, runtime: Runtime, monitor: Monitor) -> None:
     bench = workbench(job, runtime)
     make = _optimised if job.recipe.recover.optimise else _selected
     mine = _my_share(job, runtime, monitor)
-    with runtime.ranks.apart(), background_writes():
-        for key in mine:
+    with runtime.ranks.apart(), background_writes(), closing(bench):
+        for keys in mine:
             runtime.watch.stop_if_asked()
-            images = make(job, Group(key, bench), monitor)
-            _save(job, key, job.card.preprocessing.to_pixels(images))
+            made = make(job, [Group(key, bench) for key in keys], monitor)
+            for key, images in zip(keys, made, strict=True):
+                _save(job, key, job.card.preprocessing.to_pixels(images))
     if job.recipe.recover.optimise:
         _report_recognition(job, runtime)
     if runtime.ranks.first:
         _finish(job)
 
 
-def _optimised(job: RecoverJob, group: Group, monitor: Monitor) -> torch.Tensor:
-    settings = group.settings
+def _optimised(job: RecoverJob, groups: list[Group], monitor: Monitor) -> list[torch.Tensor]:
+    settings = job.recipe.recover
+    runtime = groups[0].bench.runtime
     logs, pictures = (10, 2) if len(job.groups) > 10 else (50, 10)
-    synthesis = Synthesis(group)
-    checkpoint = job.output.checkpoint(GroupKey(group.classes, group.slots).name)
+    checkpoints = [job.output.checkpoint(GroupKey(group.classes, group.slots).name) for group in groups]
+    state = Pass(groups, checkpoints)
     log_every = max(1, settings.iterations // logs)
     remedy = "Lower recover.lr or the loss's weights, such as recover.r_bn, or set runtime.precision=fp32."
-    for step in Steps(synthesis, settings.iterations, checkpoint, group.bench.runtime, monitor, log_every, remedy):
-        step.record(synthesis.step(step.number), len(group.targets), schedules.learning_rate(settings, step.number))
+    for step in Steps(state, settings.iterations, checkpoints[0], runtime, monitor, log_every, remedy):
+        step.record(state.step(step.number), state.rows, schedules.learning_rate(settings, step.number))
         if step.ends(max(1, settings.iterations // pictures)):
-            monitor.picture("images", job.card.preprocessing.to_pixels(synthesis.result()))
-    return synthesis.result()
+            monitor.picture("images", job.card.preprocessing.to_pixels(torch.cat(state.results())))
+    return state.results()
 
 
-def _selected(job: RecoverJob, group: Group, monitor: Monitor) -> torch.Tensor:
+def _selected(job: RecoverJob, groups: list[Group], monitor: Monitor) -> list[torch.Tensor]:
+    (group,) = groups
     images = starting_images(group)
     if not images.isfinite().all():
         raise RedistillError(f"recover.start {group.settings.start} gave images that are NaN or infinite")
     monitor.advance(len(images))
     monitor.numbers()
     monitor.picture("images", job.card.preprocessing.to_pixels(images))
-    return images
+    return [images]
 
 
 def workbench(job: RecoverJob, runtime: Runtime) -> Workbench:
@@ -72,21 +82,57 @@ def workbench(job: RecoverJob, runtime: Runtime) -> Workbench:
     if any(needs.real_images for needs in job.needs):
         train = job.before.split.train
         indices = job.card.classes.indices(train.classes, train.where)
-        real = RealImages(train, indices, preprocessing, seed, runtime.device)
+        # On a CPU, the teacher takes far longer than decoding does, as if the images were cached.
+        real = RealImages(train, indices, preprocessing, seed, runtime.device, runtime.workers(all_cached=True))
     teachers = job.before.require_teacher(recipe).loaders()
-    return Workbench(recipe.recover, seed, teachers, preprocessing, real, max(key.rows for key in job.groups), runtime)
+    return Workbench(recipe.recover, seed, teachers, preprocessing, real, _rows_of_a_pass(job, runtime), runtime)
 
 
-def _my_share(job: RecoverJob, runtime: Runtime, monitor: Monitor) -> list[GroupKey]:
+def _rows_of_a_pass(job: RecoverJob, runtime: Runtime) -> int:
+    rows = max(key.rows for key in job.groups)
+    groups_a_rank = -(-len(job.groups) // runtime.ranks.size)
+    return rows * min(groups_a_pass(job.recipe.recover, rows, runtime.device), groups_a_rank)
+
+
+def _my_share(job: RecoverJob, runtime: Runtime, monitor: Monitor) -> list[list[GroupKey]]:
     """A run of the missing groups, so that few ranks need any one class. Starts the monitor at the right step."""
-    ranks, settings = runtime.ranks, job.recipe.recover
+    ranks = runtime.ranks
+    settings = job.recipe.recover
     missing = ranks.from_first(lambda: [key for key in job.groups if not job.is_saved(key)])
     mine = [missing[at] for at in np.array_split(np.arange(len(missing)), ranks.size)[ranks.rank]]
+    steps_done = {key: checkpoint_step(job.output.checkpoint(key.name)) for key in mine}
+    passes = into_passes(steps_done, settings, runtime.device)
+    whole_share = into_passes(dict.fromkeys(ranks.share(job.groups), 0), settings, runtime.device)
     steps = settings.iterations if settings.optimise else 1
-    total = max(len(mine), len(ranks.share(job.groups))) * steps
-    resumed = sum(checkpoint_step(job.output.checkpoint(key.name)) for key in mine)
-    monitor.start(total, total - len(mine) * steps + resumed)
-    return mine
+    total = max(len(passes), len(whole_share)) * steps
+    monitor.start(total, total - sum(steps - steps_done[keys[0]] for keys in passes))
+    return passes
+
+
+def trials(job: RecoverJob, runtime: Runtime) -> list[Trial]:
+    settings = job.recipe.recover
+    teacher = job.before.require_teacher(job.recipe)
+    preprocessing = job.card.preprocessing
+    models, flops = teacher.try_out()
+    views = sum(key.rows for key in job.groups) * settings.iterations if settings.optimise else 0
+    with_moments = any(needs.batchnorm for needs in job.needs)
+
+    def stepping(model: torch.nn.Module, runtime: Runtime) -> Step:
+        network = RecoverTeacher(partial(copy.deepcopy, model), preprocessing, 0, runtime)
+        return partial(network.try_step, with_moments=with_moments)
+
+    rows = _rows_of_a_pass(job, runtime)
+    found = [
+        Trial(partial(stepping, model), preprocessing, rows, views // len(models), 2 * its_flops)
+        for model, its_flops in zip(models, flops, strict=True)
+    ]
+    # The rest of the job's arithmetic is the teachers' passes over real images.
+    real_views = round((job.work.flops - 2 * float(np.mean(flops)) * views) / max(sum(flops), 1))
+    if real_views > 0:
+        found.append(
+            Trial(labelling(models, preprocessing), preprocessing, settings.batch_size, real_views, sum(flops))
+        )
+    return found
 
 
 def _save(job: RecoverJob, key: GroupKey, images: torch.Tensor) -> None:
@@ -139,4 +185,5 @@ STAGE = Stage(
     run,
     read,
     reuse="To use those images as they are, run `redistill relabel` and `redistill train` alone.",
+    trials=trials,
 )

@@ -26,6 +26,7 @@ from redistill.stages.scoring import check_teacher
 from redistill.stages.stage import Job, Stage, Status, Work, output_for
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import Output
+from redistill.training.trials import Trial, labelling
 
 _ALWAYS_READ_BYTES = 250_000_000
 _MOST_SHARDS = 200_000
@@ -147,6 +148,17 @@ def plan(recipe: Recipe, before: Products) -> RelabelJob:
     return RelabelJob(recipe, before, output, work, after, layout, codec)
 
 
+def trials(job: RelabelJob, runtime: Runtime) -> list[Trial]:
+    settings = job.recipe.relabel
+    layout = job.layout
+    preprocessing = layout.card.preprocessing
+    models, flops = job.before.require_teacher(job.recipe).try_out()
+    train_mode = settings.teacher_mode == "train"
+    rows = min(settings.teacher_group or layout.batch_size, layout.batch_size) if train_mode else layout.batch_size
+    begin = labelling(models, preprocessing, train_mode)
+    return [Trial(begin, preprocessing, rows, layout.views * layout.epochs, sum(flops))]
+
+
 def _output(recipe: Recipe, before: Products) -> Output:
     # Under a budget for the whole store, more epochs would change the earlier ones.
     growing = () if recipe.relabel.max_mb else ("relabel.epochs",)
@@ -202,4 +214,5 @@ STAGE = Stage(
     run,
     read,
     reuse="To use those labels as they are, set recover.dir to their images, and run `redistill train` alone.",
+    trials=trials,
 )

@@ -12,6 +12,7 @@ from redistill.runtime.metrics import Monitor
 from redistill.stages.products import Products
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import Output
+from redistill.training.trials import Trial
 
 _DEEP_BYTES = 2_000_000_000
 
@@ -74,6 +75,8 @@ class Stage:
     """Adds what is on disk of this stage to the products."""
     reuse: str
     """Advice for someone whose recipe differs from what another run has made here."""
+    trials: Callable[[Any, Runtime], list[Trial]] | None = None
+    """The kinds of step that a job repeats, for `--dry-run` to time. They write nothing and download nothing."""
 
 
 def output_for(folder: Path, spec: Spec, job: str = "") -> Output:

@@ -1,5 +1,6 @@
 """How long a stage will take and how much memory it needs, from a few steps on noise. For `--dry-run`."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +27,6 @@ Step = Callable[[torch.Tensor], object]
 """Takes float32 [rows, channels, side, side]."""
 
 _CPU_FLOPS_A_STEP = 3e10  # About half a second. A CPU's time goes by rows, so it is timed on fewer.
-_FEWEST_ROWS = 2
 _TIMED_STEPS = 5
 _TIMED_SECONDS = 1.0
 
@@ -45,20 +45,18 @@ class Trial:
     """Whether ranks share each step, rather than take whole steps."""
 
 
-def training(
-    build: Callable[[], nn.Module], channels: int, settings: Optimisation
-) -> Callable[[Runtime], Step]:
+def training(model: nn.Module, channels: int, settings: Optimisation) -> Callable[[Runtime], Step]:
     def begin(runtime: Runtime) -> Step:
-        learner = Learner(build(), channels, settings, lambda logits, _: logits.logsumexp(1), 0, runtime)
+        learner = Learner(copy.deepcopy(model), channels, settings, lambda logits, _: logits.logsumexp(1), 0, runtime)
         return lambda images: learner.step(_batch_of(images), 0, 0.0)
 
     return begin
 
 
 def labelling(
-    build: Callable[[], Sequence[nn.Module]], preprocessing: Preprocessing, train_mode: bool = False
+    models: Sequence[nn.Module], preprocessing: Preprocessing, train_mode: bool = False
 ) -> Callable[[Runtime], Step]:
-    return lambda runtime: Labeller(build(), preprocessing, runtime, train_mode=train_mode)
+    return lambda runtime: Labeller(copy.deepcopy(models), preprocessing, runtime, train_mode=train_mode)
 
 
 def _batch_of(images: torch.Tensor) -> Batch:
@@ -109,8 +107,9 @@ def _on_gpu(trial: Trial, rows: int, runtime: Runtime) -> tuple[float, int]:
 
 def _on_cpu(trial: Trial, rows: int, runtime: Runtime) -> tuple[float, int]:
     """Memory is measured at two sizes, since the weights' share of it does not grow with the rows."""
-    some = min(rows, max(2 * _FEWEST_ROWS, int(_CPU_FLOPS_A_STEP / max(trial.flops_a_row, 1))))
-    few = min(some, _FEWEST_ROWS)
+    affordable = int(_CPU_FLOPS_A_STEP / max(trial.flops_a_row, 1))
+    some = min(rows, max(2, affordable))
+    few = 2 if some >= 4 else 1
     with TensorMeter() as meter:
         step = trial.begin(runtime)
         step(_noise(trial, few, runtime))  # An optimiser makes its state.
