@@ -69,8 +69,16 @@ class Group:
         """What the teacher makes of those. It is computed once for all groups of these classes."""
         kept: dict[int, Embedding] = self.teacher.remembered("candidates", self.classes, dict)
         if class_index not in kept:
-            self.bench.runtime.watch.stop_if_asked()
-            crops = self.candidate_crops(class_index)
-            batches = self.bench.real.in_batches(crops, self.shape[-1], self.settings.batch_size)
-            kept[class_index] = Embedding.joined(self.teacher.in_passes(self.teacher, batches))
+            kept[class_index] = self.embedded(class_index, self.settings.candidates)
         return kept[class_index]
+
+    @torch.no_grad()
+    def embedded(self, class_index: int, count: int) -> Embedding:
+        """What the teacher makes of the first `count` candidates of any class. A frozen teacher has them stored."""
+        self.bench.runtime.watch.stop_if_asked()
+        real = self.bench.real
+        images = real.shuffled(class_index)[:count]
+        if self.bench.stored is not None and self.teacher is self.bench.teachers[0]:
+            return self.teacher.from_features(self.bench.stored.rows(images).to(self.device))
+        batches = real.in_batches(real.centres(images), self.shape[-1], self.settings.batch_size)
+        return Embedding.joined(self.teacher.in_passes(self.teacher, batches))

@@ -33,6 +33,11 @@ class RealImages:
         self._members = dict(zip(indices, members_by_class(source), strict=True))
         self._cropper = Cropper(source, preprocessing, device, workers)
 
+    @property
+    def classes(self) -> list[int]:
+        """Those that have images."""
+        return sorted(filter(self.has, self._members))
+
     def has(self, index: int) -> bool:
         return len(self._members.get(index, ())) > 0
 

@@ -12,6 +12,7 @@ from redistill.batches.planner import resized_crops
 from redistill.errors import RedistillError
 from redistill.methods import schedules
 from redistill.methods.group import Group
+from redistill.methods.levels import CoarseLevels
 from redistill.methods.real_images import resized
 from redistill.methods.registry import LOSSES, STARTS
 from redistill.runtime.context import to_device
@@ -72,7 +73,9 @@ class Synthesis:
 
     def _begin_round(self, images: torch.Tensor) -> None:
         self.images = images.detach().clone(memory_format=torch.channels_last).requires_grad_()
-        self._optimizer = torch.optim.Adam([self.images], self._settings.lr, (0.5, 0.9), fused=not images.is_meta)
+        self._levels = CoarseLevels(self.images, self._settings.levels)
+        parameters = [self.images, *self._levels.tensors]
+        self._optimizer = torch.optim.Adam(parameters, self._settings.lr, (0.5, 0.9), fused=not images.is_meta)
 
     def view(self, step: int) -> torch.Tensor:
         """What the teacher is shown at this step. It stays outside the compiled graph."""
@@ -129,9 +132,11 @@ class Synthesis:
     def end_step(self, step: int) -> None:
         """Once the images have their gradient."""
         self._optimizer.param_groups[0]["lr"] = schedules.learning_rate(self._settings, step)
+        self._levels.take_gradients()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
+        self._levels.add_to_images()
         self.images.detach().clamp_(self._black, self._white)
 
     def _named(self, result: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -42,6 +42,10 @@ class RecoverTeacher:
         seen: Embedding = call(images, self._embedder, self._runtime)
         return seen
 
+    def from_features(self, features: torch.Tensor) -> Embedding:
+        """The same, for images whose features are known."""
+        return self._embedder.from_features(features)
+
     def with_moments(self, images: torch.Tensor, groups: int = 1) -> tuple[torch.Tensor, Moments]:
         """Float32 logits, and the mean and variance of the input of every BatchNorm, for each of `groups`."""
         with self._runtime.autocast():

@@ -13,6 +13,7 @@ from redistill.models.card import Preprocessing
 from redistill.models.frozen import Labeller
 from redistill.recipe.schema import Recover
 from redistill.runtime.context import Runtime
+from redistill.store.features import StoredFeatures
 
 
 class Workbench:
@@ -25,12 +26,15 @@ class Workbench:
         real: RealImages | None,
         rows: int,
         runtime: Runtime,
+        stored: StoredFeatures | None = None,
     ) -> None:
         """Each of `teachers` gives a new copy of one network, on the CPU. `rows`: of a full pass."""
         self.settings = settings
         self.seed = seed
         self.preprocessing = preprocessing
         self.runtime = runtime
+        self.stored = stored
+        """The first teacher's features of the real images, if it keeps them."""
         self.teachers = [RecoverTeacher(load, preprocessing, rows, runtime) for load in teachers]
         self._loaders = teachers
         self._real = real

@@ -84,8 +84,10 @@ def workbench(job: RecoverJob, runtime: Runtime) -> Workbench:
         indices = job.card.classes.indices(train.classes, train.where)
         # On a CPU, the teacher takes far longer than decoding does, as if the images were cached.
         real = RealImages(train, indices, preprocessing, seed, runtime.device, runtime.workers(all_cached=True))
-    teachers = job.before.require_teacher(recipe).loaders()
-    return Workbench(recipe.recover, seed, teachers, preprocessing, real, _rows_of_a_pass(job, runtime), runtime)
+    teacher = job.before.require_teacher(recipe)
+    stored = teacher.stored_features(job.before.split) if real else None
+    rows = _rows_of_a_pass(job, runtime)
+    return Workbench(recipe.recover, seed, teacher.loaders(), preprocessing, real, rows, runtime, stored)
 
 
 def _rows_of_a_pass(job: RecoverJob, runtime: Runtime) -> int:
