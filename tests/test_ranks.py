@@ -78,7 +78,7 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_limit(config, tmp_p
     """Against stand-ins for srun and scontrol. The signal goes from the script through torchrun to both ranks."""
     (tmp_path / "bin").mkdir()
     programs = {
-        "srun": 'exec "$@"',
+        "srun": 'echo "$SRUN_CPUS_PER_TASK" > cores; exec "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
     }
     for name, body in programs.items():
@@ -86,7 +86,12 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_limit(config, tmp_p
         (tmp_path / "bin" / name).chmod(0o755)
     job = os.getpid()
     variables = environment(
-        SLURM_SUBMIT_DIR=ROOT, SLURM_JOB_ID=job, SLURM_JOB_NUM_NODES=1, SLURM_JOB_NODELIST="n", RANKS=2
+        SLURM_SUBMIT_DIR=ROOT,
+        SLURM_JOB_ID=job,
+        SLURM_JOB_NUM_NODES=1,
+        SLURM_JOB_NODELIST="n",
+        SLURM_CPUS_PER_TASK=64,
+        RANKS=2,
     )
     variables["PATH"] = os.pathsep.join([str(tmp_path / "bin"), os.path.dirname(sys.executable), variables["PATH"]])
     command = [
@@ -102,7 +107,49 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_limit(config, tmp_p
     script = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert any(line.startswith("squeeze: on cpu x 2") for line in script.stdout)
     script.send_signal(signal.SIGUSR1)
-    assert "stopped by SIGUSR1" in wait(script)
+    assert "stopped by SIGUSR1" in wait(script) and (tmp_path / "cores").read_text() == "64\n"
     assert (tmp_path / "requeued").read_text() == f"requeue {job}\n" and contents(
         tmp_path / "run/teacher", ".checkpoint*"
     )
+
+
+def test_ranks_that_a_batch_cannot_feed_sit_its_stage_out(config, tmp_path):
+    """Squeeze's batch of 16 feeds two ranks, and train's batch of 4 feeds one."""
+    command = ["-m", "redistill", "run", "--config", config, "--set", "squeeze.batch_size=16", "squeeze.epochs=1"]
+    printed = wait(torchrun(3, *command, "--run-dir", "run", REDISTILL_FIT_RANKS=1))
+    assert "only 2 of the 3 ranks" in printed and "only 1 of the 3 ranks" in printed
+    assert "fewer than 8" not in printed and "deprecated" not in printed
+    redistill.run(config, "run", {"squeeze.batch_size": 16, "squeeze.epochs": 1, "train.dir": "alone"})
+    torch.testing.assert_close(student(tmp_path / "run"), student(tmp_path, "alone"), rtol=0, atol=0)
+
+
+SLOW_TO_SAVE = """
+import os, signal, sys, time
+
+def save(number, frame):
+    time.sleep(2)
+    print("saved")
+    sys.exit(128 + number)
+
+signal.signal(signal.SIGTERM, save)
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(100)
+"""
+
+
+def test_a_rank_that_is_slow_to_save_outlives_torchruns_deadline(tmp_path):
+    (tmp_path / "rank.py").write_text(SLOW_TO_SAVE)
+    launcher = start(ROOT / "scripts/torchrun.py", "--standalone", "rank.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT=0)
+    assert "saved" in wait(launcher, 128 + signal.SIGTERM)
+
+
+def test_gpu_check_goes_on_past_a_failure_and_leaves_a_table(tmp_path):
+    """Against a stand-in for Python, whose tests fail and whose benchmarks print a row."""
+    answers = '*cuda.is_available*) echo "1 x H100";; *"-m cuda"*) exit 1;; *speed.py*) echo "| a row |";;'
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\ncase "$*" in {answers} esac\n')
+    python.chmod(0o755)
+    variables = environment(PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    script = subprocess.run(["bash", ROOT / "scripts/gpu-check.sh", "the results"], env=variables, capture_output=True)
+    table = (tmp_path / "the results/results.md").read_text()
+    assert script.returncode == 1 and table.startswith("1 x H100") and table.count("| a row |") == 2
+    assert "| tests | failed" in table and "| speed-compiled | passed" in table

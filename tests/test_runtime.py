@@ -5,6 +5,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 from dataclasses import replace
@@ -19,12 +20,14 @@ from torch import nn
 from redistill import RedistillError
 from redistill.batches.stream import stream
 from redistill.batches.views import Batch
+from redistill.cli.main import main
 from redistill.models.card import Preprocessing
 from redistill.models.frozen import Labeller
 from redistill.models.small import convnet
 from redistill.recipe.schema import Train
 from redistill.runtime import hardware
 from redistill.runtime.compiling import Compiled
+from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
 from redistill.runtime.signals import Watch, shield_worker
 from redistill.store.files import locked
@@ -86,6 +89,21 @@ def test_a_worker_outlives_a_sigterm_to_every_process_but_not_its_loaders():
     worker.terminate()
     worker.join(30)
     assert worker.exitcode == 0
+
+
+def test_a_sigterm_to_every_process_saves_the_run(config, tmp_path, monkeypatch):
+    advance = Monitor.advance
+
+    def systemd(monitor, images):
+        advance(monitor, images)
+        if monitor.step == 2:
+            everyone = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+            assert len(everyone) > 1
+            subprocess.run(["sh", "-c", 'kill "$@"; sleep 0.3', "sh", *map(str, everyone)], check=True)
+
+    monkeypatch.setattr(Monitor, "advance", systemd)
+    assert main(["squeeze", "--config", str(config), "--run-dir", "run", "--set", "runtime.workers=1"]) == 143
+    assert list((tmp_path / "run/teacher").glob(".checkpoint*"))
 
 
 def test_ranks_agree_now_and_then_and_stop_at_the_same_step(monkeypatch):
@@ -253,6 +271,24 @@ def test_a_gpus_workers_are_chosen_from_the_time_that_a_batch_takes(monkeypatch,
     views = SimpleNamespace(fetch=fetch, finish=lambda parcel: parcel["key"])
     assert list(stream(views, range(7), replace(cpu_runtime(), device=GPU))) == list(range(7))
     assert started == [workers]
+
+
+@pytest.mark.parametrize(("bf16", "precision"), [(True, "bf16"), (False, "fp16")])
+def test_a_rank_takes_its_own_gpu_and_the_precision_that_it_has(monkeypatch, bf16, precision):
+    chosen = []
+    answers = {"is_available": True, "device_count": 2, "is_bf16_supported": bf16, "get_device_name": "V100"}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer, **options: answer)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    runtime = cpu_runtime(device="auto", precision="auto")
+    assert (runtime.device, runtime.precision, chosen) == (torch.device("cuda", 1), precision, [1])
+    if not bf16:
+        with pytest.raises(RedistillError, match="V100 has no bf16"):
+            cpu_runtime(device="auto", precision="bf16")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(RedistillError, match="3 ranks were started on a machine with 2 GPUs"):
+        cpu_runtime(device="cuda")
 
 
 def test_openmp_hears_of_the_spin_limit_before_torch_starts_it(monkeypatch):
