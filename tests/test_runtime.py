@@ -25,7 +25,7 @@ from redistill.models.card import Preprocessing
 from redistill.models.frozen import Labeller
 from redistill.models.small import convnet
 from redistill.recipe.schema import Train
-from redistill.runtime import hardware
+from redistill.runtime import compiling, hardware
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
@@ -280,6 +280,7 @@ def test_a_rank_takes_its_own_gpu_and_the_precision_that_it_has(monkeypatch, bf1
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer, **options: answer)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr("redistill.runtime.compiling.choose_cache_folder", lambda: None)
     monkeypatch.setenv("LOCAL_RANK", "1")
     runtime = cpu_runtime(device="auto", precision="auto")
     assert (runtime.device, runtime.precision, chosen) == (torch.device("cuda", 1), precision, [1])
@@ -289,6 +290,16 @@ def test_a_rank_takes_its_own_gpu_and_the_precision_that_it_has(monkeypatch, bf1
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(RedistillError, match="3 ranks were started on a machine with 2 GPUs"):
         cpu_runtime(device="cuda")
+
+
+def test_ranks_keep_compiled_code_apart(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiling, "_USER_CHOSE_CACHE", False)
+    folders = set()
+    for rank in "01":
+        monkeypatch.setattr(os, "environ", {"RANK": rank, "XDG_CACHE_HOME": str(tmp_path)})
+        compiling.choose_cache_folder()
+        folders |= {os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"]}
+    assert len(folders) == 4 and all(folder.startswith(str(tmp_path)) for folder in folders)
 
 
 def test_openmp_hears_of_the_spin_limit_before_torch_starts_it(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from redistill.batches.packed import Packed
 from redistill.batches.render import crop_one, mix_and_normalise
 from redistill.labels.plan import Plan
-from redistill.runtime.compiling import choose_cache_folder, first_line
+from redistill.runtime.compiling import first_line
 from redistill.runtime.console import say
 from redistill.runtime.context import to_device
 
@@ -70,7 +70,6 @@ def uses_kernel(device: torch.device, channels: int) -> bool:
 @cache
 def kernel_works(device: torch.device, channels: int) -> bool:
     """One compiled kernel serves every batch of `channels`, so one check covers them all."""
-    choose_cache_folder()
     try:
         errors = _levels_from_reference(device, channels)
     except Exception as error:  # No Triton, no C compiler, or a GPU that Triton does not support.

@@ -77,8 +77,9 @@ def _view(pixels, row, y, x, channel, side, tiles, CHANNELS: tl.constexpr, LINES
     return tl.floor(block * (1 / total_y)[:, None] + 0.5)
 
 
-# Triton would compile again for each pattern of numbers that are 1 or a multiple of 16, and the mix's box is random.
-@triton.jit(do_not_specialize=["side", "tiles", "mix_top", "mix_left", "mix_bottom", "mix_right"])
+# Triton would compile again for each pattern of numbers and addresses that are multiples of 16. The mix's box is
+# random, and only the first kernel is checked.
+@triton.jit(do_not_specialize=["mean", "std", "side", "tiles", "mix_top", "mix_left", "mix_bottom", "mix_right"])
 def render(
     pixels,
     table,

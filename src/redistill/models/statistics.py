@@ -34,7 +34,8 @@ class _Constants(NamedTuple):
     expected_mean: torch.Tensor
     zeros: torch.Tensor
     ones: torch.Tensor
-    scratch: torch.Tensor
+    unused_mean: torch.Tensor
+    unused_variance: torch.Tensor
 
 
 def _per_channel(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,7 @@ def _per_channel(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _moments(x: torch.Tensor, constants: _Constants) -> tuple[torch.Tensor, torch.Tensor]:
     if not torch.compiler.is_compiling() and (x.is_cpu or x.is_cuda):
         # BatchNorm's own kernel reads any layout in place. Float32 buffers make it accumulate and answer in float32.
-        return torch.batch_norm_update_stats(x, constants.scratch, constants.scratch, 0.0)
+        return torch.batch_norm_update_stats(x, constants.unused_mean, constants.unused_variance, 0.0)
     # Both sums compile into one pass. Centring on the expected mean keeps their difference from cancelling.
     centred = x.float() - _per_channel(constants.expected_mean, x)
     others = [0, *range(2, x.ndim)]
@@ -124,9 +125,8 @@ class _Tap(nn.Module):
         self.after = norm.after
         self.original = norm.module if norm.after is None else None
         mean = norm.module.running_mean
-        constants = _Constants(
-            norm.scale, norm.shift, mean.clone(), torch.zeros_like(mean), torch.ones_like(mean), torch.ones_like(mean)
-        )
+        zeros = torch.zeros_like(mean)
+        constants = _Constants(norm.scale, norm.shift, mean.clone(), zeros, zeros + 1, zeros.clone(), zeros.clone())
         buffers = {"running_mean": mean, "running_var": norm.module.running_var, **constants._asdict()}
         for name, values in buffers.items():
             self.register_buffer(name, values.float())

@@ -31,6 +31,8 @@ class Runtime:
     def start(cls, settings: RuntimeSettings) -> "Runtime":
         device = hardware.choose_device(settings.device)
         precision = _choose_precision(settings.precision, device)
+        if device.type == "cuda":
+            compiling.choose_cache_folder()  # For the render kernel.
         return cls(settings, device, join(device), Watch(settings.checkpoint_seconds), precision)
 
     def for_job(self, stage: str, flops: float, steps: int, earlier: dict[str, Any]) -> "Runtime":
