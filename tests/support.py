@@ -1,9 +1,11 @@
 """What the tests share. Spawned workers and `--plugin` can import this module."""
 
+import copy
 import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +16,20 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from redistill import replay
+from redistill.methods.group import Group
+from redistill.methods.grouping import GroupKey
+from redistill.methods.real_images import RealImages
+from redistill.methods.workbench import Workbench
+from redistill.models.card import Preprocessing
 from redistill.models.registry import build_model
 from redistill.recipe.schema import RuntimeSettings
 from redistill.runtime.context import Runtime
+from redistill.sources.folder import FolderSource
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 CLASSES = ("ant", "bee", "cat")
+PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
 TINY = {
     "squeeze.epochs": 4,
     "squeeze.batch_size": 8,
@@ -139,3 +148,24 @@ def replayed(images, labels):
     return {
         name: torch.cat([getattr(b, name) for b in loader]).contiguous() for name in ("images", "logits", "targets")
     }
+
+
+def logged(run_dir, stage, name="loss"):
+    rows = [json.loads(line) for line in (run_dir / f"metrics/{stage}.jsonl").read_text().splitlines()]
+    return [row[name] for row in rows if name in row]
+
+
+def pixels_of(files, preprocessing):
+    """Image files as a normalised batch, by Pillow alone."""
+    pixels = torch.from_numpy(np.stack([Image.open(file) for file in files])).permute(0, 3, 1, 2) / 255
+    mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
+    return (pixels - mean) / std
+
+
+def group_of(models, settings, classes=(0, 1, 2), slots=range(2), real=None, runtime=None):
+    """A group of 16 px images, as recover would make it for these teachers and the real images in the folder `real`."""
+    runtime = runtime or cpu_runtime()
+    key = GroupKey(classes, slots)
+    images = real and RealImages(FolderSource(real), [0, 1, 2], PLAIN, 0, runtime.device)
+    loaders = [partial(copy.deepcopy, model) for model in models]
+    return Group(key, Workbench(settings, 0, loaders, PLAIN, images, key.rows, runtime))

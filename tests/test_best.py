@@ -8,23 +8,21 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import contents, cpu_runtime, sets, start, torchrun, wait, with_random_statistics
+from support import contents, cpu_runtime, group_of, sets, start, torchrun, wait, with_random_statistics
 from torch import nn
 
 import redistill
-from redistill.methods.candidates import spanning_order
-from redistill.methods.groups import Group, make_groups
-from redistill.methods.method import Method
-from redistill.methods.regression import Regression
-from redistill.methods.starts import RealImages
+from redistill.methods.grouping import GroupKey, make_groups
+from redistill.methods.losses.regression import regression_errors
+from redistill.methods.starts.coresets import herding_order, k_center_order
+from redistill.methods.starts.spanning import spanning_order
 from redistill.methods.synthesis import Synthesis, own_crops
-from redistill.models.card import Preprocessing
+from redistill.methods.teacher import RecoverTeacher
 from redistill.models.features import Embedder, Embedding
 from redistill.models.registry import build_model
-from redistill.recipe.schema import METHODS, Recover
-from redistill.sources.folder import FolderSource
+from redistill.recipe.presets import METHODS
+from redistill.recipe.schema import Recover
 
-PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
 EXAMPLE = torch.zeros(2, 3, 16, 16)
 
 
@@ -53,12 +51,18 @@ def plain_errors(model, views, real):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_loss_and_its_gradient_match_the_formula(compiled, capsys):
     runtime = cpu_runtime(compile=compiled).for_job("recover", 0, 0, {})
+    if compiled and not runtime.compile:
+        pytest.skip("needs a C++ compiler")
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(512, 3)).requires_grad_(False)
-    teacher, real, x = Embedder(copy.deepcopy(model), EXAMPLE), torch.randn(20, 3, 16, 16), torch.randn(6, 3, 16, 16)
-    ours, plain = Regression(teacher, 6, runtime)(x.requires_grad_(), teacher(real)), plain_errors(model, x, real)
-    torch.testing.assert_close(ours, torch.cat([plain.sum()[None], plain]), rtol=1e-4, atol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in (ours[0], plain.sum())), rtol=1e-3, atol=1e-7)
-    assert not runtime.compile or "uncompiled" not in capsys.readouterr().out
+    group = group_of([model], best(), runtime=runtime)
+    real, x = torch.randn(20, 3, 16, 16), torch.randn(6, 3, 16, 16, requires_grad=True)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    ours = torch.stack(list(regression_errors(group.teacher(x), group.teacher(real)).values()))
+    plain = plain_errors(model, x, real)
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), x) for loss in (ours, plain)), rtol=1e-3, atol=1e-7)
+    assert (torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs) == compiled
+    assert "uncompiled" not in capsys.readouterr().out
 
 
 def test_features_are_the_classifiers_input_or_else_the_logits():
@@ -80,9 +84,32 @@ def test_each_spanning_image_leaves_the_least_unexplained():
 
 
 @pytest.mark.parametrize("features", [torch.zeros(5, 4), torch.ones(5, 4), torch.eye(5)[:, :2]])
-def test_no_image_is_chosen_twice_while_others_are_left(features):
-    order = spanning_order(features, 7)
-    assert sorted(order[:5]) == list(range(5)) and order[5:] == order[:2]
+@pytest.mark.parametrize("order", [spanning_order, herding_order, k_center_order])
+def test_no_image_is_chosen_twice_while_others_are_left(features, order):
+    assert sorted(order(features.double(), 5)) == list(range(5))
+
+
+def test_the_coresets_follow_their_definitions():
+    features = torch.rand(20, 4, dtype=torch.float64, generator=torch.manual_seed(0))
+    herd, centres = herding_order(features, 6), k_center_order(features, 6)
+    assert herd[0] == centres[0] == min(range(20), key=lambda row: (features[row] - features.mean(0)).norm())
+    for slot in range(1, 6):
+        others = set(range(20)) - set(herd[:slot])
+        assert herd[slot] == min(others, key=lambda r: (features[[*herd[:slot], r]].mean(0) - features.mean(0)).norm())
+        assert centres[slot] == torch.cdist(features, features[centres[:slot]]).amin(1).argmax()
+
+
+def test_each_candidate_is_embedded_once_however_many_groups_there_are(config, finished, monkeypatch):
+    shown, call = [], RecoverTeacher.__call__
+
+    def counting(teacher, images):
+        shown.append(0 if images.requires_grad else len(images))
+        return call(teacher, images)
+
+    monkeypatch.setattr(RecoverTeacher, "__call__", counting)
+    changes = {"recover.method": "best", "recover.batch_size": 2, "recover.iterations": 1}
+    redistill.run(config, "run", changes | {"squeeze.dir": finished / "teacher"})
+    assert sum(shown) == 42 and shown.count(0) == 5
 
 
 def test_own_crops_are_resized_crops():
@@ -92,25 +119,23 @@ def test_own_crops_are_resized_crops():
     # At its edge, a view also blends in the pixels just outside the box.
     torch.testing.assert_close(views[:1, :, 1:-1, 1:-1], expected[:, :, 1:-1, 1:-1])
     torch.testing.assert_close(views[1], x[1])
-    copies = Synthesis(Group((0,), range(8)), x[[0] * 8], [], best(), PLAIN, 0, cpu_runtime()).view(0)
-    assert len(copies.unique(dim=0)) == 8
+    synthesis = Synthesis(group_of([convnet()], Recover(views="own"), (0,), range(8)))
+    synthesis.images = x[[0] * 8]
+    assert len(synthesis.view(0).unique(dim=0)) == 8
 
 
 def test_a_group_is_ten_classes_at_several_slots():
-    assert make_groups(best(), range(1000), 10)[1] == Group(tuple(range(10, 20)), range(10))
+    assert make_groups(best(), range(1000), 10, 224)[1] == GroupKey(tuple(range(10, 20)), range(10))
 
 
 def test_steps_start_from_real_images_and_lower_each_teachers_loss(data):
     models, settings = [convnet(0), convnet(1)], best(iterations=30, own_crop_scale=(1, 1), flip=False)
-    real = RealImages(FolderSource(data / "train"), [0, 1, 2], PLAIN, 0, torch.device("cpu"))
-    method = Method(settings, lambda: copy.deepcopy(models), real, PLAIN, 0, 6, cpu_runtime())
-    synthesis, images = (
-        method.synthesis(Group((0, 1, 2), range(2))),
-        [real.cut(real.centres(real.shuffled(n)), 16) for n in range(3)],
-    )
+    group = group_of(models, settings, real=data / "train")
+    real, synthesis = group.bench.real, Synthesis(group)
+    images = [real.cut(real.centres(real.shuffled(index)), 16) for index in range(3)]
     first = synthesis.result().clone()
     for index, own in enumerate(images):
-        order = spanning_order(torch.cat([model[:-1](own) for model in models], 1), 2)
+        order = spanning_order(torch.cat([model[:-1](own) for model in models], 1).double(), 2)
         torch.testing.assert_close(first[index::3], own[order])
     for step in range(30):
         synthesis.step(step)

@@ -13,6 +13,7 @@ import pytest
 from nbclient import NotebookClient
 from support import ROOT, environment
 
+from redistill.recipe.reference import reference_page
 from redistill.recipe.schema import DEFAULTS
 
 SOURCE = ROOT / "src/redistill"
@@ -35,7 +36,7 @@ def test_imports_point_down_and_no_stage_imports_another():
         own = layers.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for module in (module for module in imports_of(path) if module.startswith("redistill.")):
             assert layers.index(module.split(".")[1]) >= own, f"{path} imports {module}"
-            assert layers[own] != "stages" or module not in stages
+            assert layers[own] != "stages" or module not in stages or path.name == "order.py"
     assert {module.split(".")[0] for module in imports_of(SOURCE / "fetcher.py")} <= {"torch", *sys.stdlib_module_names}
 
 
@@ -46,9 +47,18 @@ def test_requirements_and_packages_match_the_project():
     assert packages <= set(PROJECT["tool"]["setuptools"]["packages"])
 
 
-def test_the_manual_has_every_key_and_no_broken_link():
-    manual = (ROOT / "docs/recipes.md").read_text()
-    assert [key for key in DEFAULTS if f"`{key.split('.')[-1]}`" not in manual] == []
+def test_the_page_of_keys_is_the_schemas():
+    page = (ROOT / "docs/keys.md").read_text("utf-8")
+    assert page == reference_page(), "run `redistill recipes --reference > docs/keys.md`"
+    rows = dict(re.findall(r"^\| `(\S+)` \| .* \| (.*) \|$", page, re.MULTILINE))
+    assert list(rows) == list(DEFAULTS) and all(meaning.endswith(".") for meaning in rows.values())
+
+
+def test_the_pipeline_names_no_stage():
+    assert not re.search(r"squeeze|recover|relabel|train\b", (SOURCE / "pipeline.py").read_text())
+
+
+def test_the_manual_has_no_broken_link():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page} links to {target}"

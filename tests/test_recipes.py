@@ -1,4 +1,5 @@
 import codecs
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from support import seeded, start, wait
 
 from redistill import RedistillError
 from redistill.recipe.loading import layer, load_recipe, shipped_recipes
+from redistill.recipe.presets import METHODS
 from redistill.recipe.saving import to_yaml
-from redistill.recipe.schema import DEFAULTS, METHODS
+from redistill.recipe.schema import DEFAULTS
 from redistill.recipe.text import read_assignment
 
 SAVERS = {
@@ -83,6 +85,9 @@ def test_a_keys_type_decides_how_its_text_is_read(key, text, meant):
         ("relabel:\n  mix: blend\n", ["'cutmix', 'mixup' or 'none'"]),
         ("relabel:\n  crop_scale: [1, 0.5]\n", ["smaller number"]),
         ("relabel:\n  batch_size: 2\n  repetitions: 3\n", ["repetitions (3)"]),
+        ("recover:\n  method: rdde\n", ["line 2", "is rded"]),
+        ("recover:\n  jitter: [0, 1e30]\n", ["line 2", "recover.jitter"]),
+        ("data:\n  cache_mb: 1e308\n", ["line 2", "data.cache_mb"]),
         ("train: 5\n", ["line 1", "section"]),
         ("base: r.yaml\n", ["cycle"]),
         ("base: nowhere\n", ["line 1", "nowhere", "quickstart"]),
@@ -122,7 +127,7 @@ def test_a_base_is_found_beside_its_recipe_and_overridden():
     assert recipe.run_dir == Path("runs/child")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS])
 def test_choosing_a_method_undoes_the_parts_of_another(method):
     Path("saved.yaml").write_text(to_yaml(load_recipe("custom", None, {"recover.method": "fadrm"})))
     changed = load_recipe("saved.yaml", None, {"recover.method": method})
@@ -168,3 +173,15 @@ def test_help_and_a_refused_recipe_do_not_import_torch():
     for arguments, status in ((["--help"], 0), (["recipes"], 0), (["run", "--set", "recover.ipc=0"], 2)):
         imports = wait(start("-X", "importtime", "-m", "redistill", *arguments), status)
         assert "redistill.cli" in imports and " torch" not in imports.replace("torchrun", "")
+
+
+def test_a_key_is_explained_from_the_schema(cli, refused):
+    assert "default: 0.003" in (printed := cli("recipes", "--explain", "squeeze.lr")) and "learning rate" in printed
+    assert "One of: cutmix, mixup, none" in " ".join(cli("recipes", "--explain", "relabel").split())
+    assert "is recover.ipc" in refused("recipes", "--explain", "recover.icp")
+
+
+def test_every_shipped_recipe_says_what_to_expect(cli):
+    listing = re.split(r"\n(?=\S)", cli("recipes").strip())
+    assert [entry.split()[0] for entry in listing] == list(shipped_recipes())
+    assert [entry for entry in listing if not all(f" {fact}: " in entry for fact in ("data", "paper", "ours"))] == []

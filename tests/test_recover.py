@@ -1,33 +1,31 @@
 import copy
 import math
-from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from PIL import Image
-from support import CLASSES, contents, cpu_runtime, plain_teacher, sets, with_random_statistics
+from PIL import Image, features
+from support import CLASSES, contents, cpu_runtime, group_of, make_images, plain_teacher, sets, with_random_statistics
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.datasets import ImageFolder
 
 import redistill
-from redistill.methods import schedules, starts
-from redistill.methods.groups import Group, make_groups
-from redistill.methods.inversion import Inversion
-from redistill.methods.method import class_moments
-from redistill.methods.synthesis import Synthesis
-from redistill.models.card import Preprocessing
-from redistill.models.frozen import Labeller
+from redistill.methods import schedules
+from redistill.methods.grouping import GroupKey, make_groups
+from redistill.methods.losses.inversion import class_moments
+from redistill.methods.starts.patches import patches, select_patches
+from redistill.methods.synthesis import Synthesis, objective_of, starting_images
 from redistill.models.registry import build_model
 from redistill.models.statistics import Observed
 from redistill.models.stem import speed_up_stem
-from redistill.recipe.schema import METHODS, Recover
-from redistill.sources.folder import FolderSource
+from redistill.recipe.presets import METHODS
+from redistill.recipe.schema import Recover
+from redistill.runtime.randomness import random_state
 
-PLAIN = Preprocessing(image_size=16, mean=(0.5,) * 3, std=(0.25,) * 3)
 MODELS = {
     "convnet": lambda: build_model("convnet", 3, 3, 16),
     "resnet18": lambda: build_model("resnet18", 3, 3, 16),
@@ -59,16 +57,13 @@ def plain_loss(model, x, targets, settings):
     return loss + priors
 
 
-def objective_of(model, settings, runtime, rows=6):
-    observed = Observed(copy.deepcopy(model), torch.zeros(2, 3, 16, 16))
-    speed_up_stem(observed.model)
-    return partial(Inversion(observed, settings, rows, runtime), targets=torch.arange(6) % 3, wanted=observed.running())
-
-
 def assert_matches_formula(model, runtime):
     settings, targets = Recover(r_bn=0.05, tv_l2=1e-3, l2_scale=1e-2), torch.arange(6) % 3
     x = torch.randn(6, 3, 16, 16).contiguous(memory_format=torch.channels_last).requires_grad_()
-    ours, plain = objective_of(model, settings, runtime)(x)[0], plain_loss(model, x, targets, settings)
+    ours, plain = (
+        sum(objective_of(group_of([model], settings, runtime=runtime))(x).values()),
+        plain_loss(model, x, targets, settings),
+    )
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(plain, x), rtol=1e-3, atol=1e-6)
 
@@ -109,9 +104,8 @@ def test_steps_match_the_algorithm_written_plainly(rounds):
     """Adam, the cosine, the clamp, teachers in turn, and FADRM's rounds with their residual."""
     models = [with_random_statistics(MODELS["convnet"](), seed) for seed in (0, 1)]
     settings = Recover(iterations=6, crop_scale=None, flip=False, jitter=(0, 0), rounds=rounds, residual=0.4)
-    runtime, start = cpu_runtime(), torch.randn(6, 3, 16, 16)
-    teachers = [objective_of(model, settings, runtime) for model in models]
-    ours = Synthesis(Group((0, 1, 2), range(2)), start, teachers, settings, PLAIN, 0, runtime)
+    group = group_of(models, settings)
+    start, ours = starting_images(group), Synthesis(group)
     x = None
     for step in range(6):
         ours.step(step)
@@ -129,8 +123,8 @@ def test_steps_match_the_algorithm_written_plainly(rounds):
 
 
 def test_a_view_is_one_flip_and_roll_for_the_whole_batch():
-    settings, start = Recover(crop_scale=None, jitter=(0, 2)), torch.randn(3, 3, 16, 16)
-    synthesis = Synthesis(Group((0, 1, 2), range(1)), start, [], settings, PLAIN, 0, cpu_runtime())
+    group = group_of([MODELS["convnet"]()], Recover(crop_scale=None, jitter=(0, 2)))
+    start, synthesis = starting_images(group), Synthesis(group)
     options = [x.roll((down, right), (2, 3)) for x in (start, start.flip(3)) for down in range(3) for right in range(3)]
     seen = {[torch.equal(synthesis.view(step), option) for option in options].index(True) for step in range(200)}
     assert len(seen) == 18
@@ -153,40 +147,51 @@ def test_curricula_follow_their_formulas():
 
 
 def test_groups_are_consecutive_classes_or_one_class():
-    groups = make_groups(Recover(), range(1000), 2)
-    assert len(groups) == 20 and groups[11] == Group(tuple(range(100, 200)), range(1, 2))
-    assert make_groups(Recover(), range(10), 10) == [Group(tuple(range(10)), range(10))]
-    assert make_groups(Recover(statistics="class"), range(2), 5) == [Group((0,), range(5)), Group((1,), range(5))]
+    groups = make_groups(Recover(), range(1000), 2, 224)
+    assert len(groups) == 20 and groups[3] == GroupKey(tuple(range(100, 200)), range(1, 2))
+    assert make_groups(Recover(), range(10), 10, 224) == [GroupKey(tuple(range(10)), range(10))]
+    by_class = make_groups(Recover(statistics="class"), range(2), 5, 224)
+    assert by_class == [GroupKey((0,), range(5)), GroupKey((1,), range(5))]
 
 
-@pytest.fixture
-def real(data):
-    return starts.RealImages(FolderSource(data / "train"), [0, 1, 2], PLAIN, 0, torch.device("cpu"))
+def test_auto_weight_gives_one_loss_however_a_teacher_is_scaled():
+    model, x = with_random_statistics(MODELS["convnet"]()), torch.randn(6, 3, 16, 16)
+    scaled = copy.deepcopy(model)
+    for convolution, norm in pairwise(scaled):
+        if isinstance(norm, nn.BatchNorm2d):
+            convolution.weight.mul_(30)
+            norm.running_mean.mul_(30)
+            norm.running_var.mul_(900)
+    one, other = (objective_of(group_of([m], Recover(r_bn="auto")))(x) for m in (model, scaled))
+    torch.testing.assert_close(one, other, rtol=1e-3, atol=0)
+    fixed = [objective_of(group_of([m], Recover()))(x)["statistics"] for m in (model, scaled)]
+    assert one["statistics"] > 0 and fixed[1] > 100 * fixed[0]
 
 
-def test_class_statistics_are_those_of_all_its_images_together(data, real):
+def test_class_statistics_are_those_of_all_its_images_together(data):
     model = with_random_statistics(MODELS["convnet"]())
     pixels = np.stack([Image.open(path) for path in sorted((data / "train/bee").iterdir())])
     _, layers = batchnorm_inputs(model, (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
-    ours = class_moments(Observed(model, torch.zeros(2, 3, 16, 16)), real, 1, 4, cpu_runtime())
+    ours = class_moments(group_of([model], Recover(batch_size=4), (1,), real=data / "train"))
     torch.testing.assert_close(ours.means, [values.mean(1) for _, values in layers])
     torch.testing.assert_close(ours.variances, [values.var(1, unbiased=False) for _, values in layers])
 
 
-def test_selection_keeps_each_images_easiest_crop_and_tiles_the_best(finished, real):
+def test_selection_keeps_each_images_easiest_crop_and_tiles_the_best(finished, data):
     model, settings = plain_teacher(finished), Recover(tiles=2, candidates=10, candidate_crops=3)
-    chosen = starts.select_patches(real, 2, Labeller([copy.deepcopy(model)], PLAIN, cpu_runtime()), settings, 0)
-    candidates = real.squares(real.shuffled(2)[:10], 3, starts.random_state(0, "patches", 2))
+    group = group_of([model], settings, (2,), range(1, 2), data / "train")
+    real, chosen = group.bench.real, select_patches(group.bench, 2)
+    candidates = real.squares(real.shuffled(2)[:10], 3, random_state(0, "patches", 2))
     scores = F.cross_entropy(model(F.pad(real.cut(candidates, 8), [4] * 4)), torch.full([30], 2), reduction="none")
     best = [min(range(image * 3, image * 3 + 3), key=scores.__getitem__) for image in range(10)]
     np.testing.assert_array_equal(chosen, candidates[sorted(best, key=scores.__getitem__)])
     assert (candidates[:, 3] == candidates[:, 4]).all()
-    second = starts.patch_start(Group((2,), range(1, 2)), real, {2: chosen}, 2)[0]
+    second = patches(group)[0]
     quarters = [second[:, top : top + 8, left : left + 8] for top in (0, 8) for left in (0, 8)]
     torch.testing.assert_close(torch.stack(quarters), real.cut(chosen[4:8], 8))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS])
 def test_each_preset_runs_end_to_end(config, finished, tmp_path, method):
     report = redistill.run(config, "run", {"recover.method": method, "squeeze.dir": finished / "teacher"})
     images = ImageFolder(tmp_path / "run/images")
@@ -221,3 +226,22 @@ def test_chosen_classes_and_jpeg(config, finished, tmp_path):
     assert Image.open(tmp_path / "run/images/cat/class002_id000.jpg").format == "JPEG"
     everything = redistill.run(config, "all", {**changes, "relabel.all_logits": True})
     assert everything.classes == list(CLASSES)
+
+
+def test_a_teacher_of_one_size_is_shown_smaller_rounds_at_its_own(config, tmp_path):
+    changes = {"recover.method": "fadrm", "teacher.model": "conv3", "data.image_size": 72, "recover.ipc": 1}
+    changes |= {"squeeze.epochs": 1, "relabel.epochs": 1, "recover.candidates": 4, "recover.candidate_crops": 1}
+    redistill.run(config, "run", changes | {"data.train": make_images(tmp_path / "few", 4), "data.val": None})
+    assert Image.open(tmp_path / "run/images/ant/class000_id000.png").size == (72, 72)
+
+
+@pytest.mark.parametrize("format", ["webp", "avif"])
+def test_small_formats_follow_their_quality(cli, config, finished, tmp_path, format):
+    if not features.check(format):
+        pytest.skip(f"this Pillow has no {format}")
+    sizes = []
+    for quality in (10, 95):
+        changes = {"recover.format": format, "recover.quality": quality, "squeeze.dir": finished / "teacher"}
+        redistill.run(config, f"q{quality}", changes)
+        sizes.append(sum(map(len, contents(tmp_path / f"q{quality}/images", f"*.{format}").values())))
+    assert 0 < sizes[0] < sizes[1] and "agree" in cli("verify", "q10", "--teacher")

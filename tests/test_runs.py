@@ -312,16 +312,17 @@ def test_running_out_of_something_names_the_setting_that_helps(refused, run_dir,
 
 def test_tensorboard_and_the_jsonl_files_hold_the_same_numbers(finished):
     expected = {
-        "squeeze": ({"loss", "lr", "top1", "top5"}, "batch"),
-        "recover": ({"loss", "cross_entropy", "statistics", "lr"}, "images"),
-        "relabel": ({"confidence"}, "batch"),
-        "train": ({"loss", "lr", "top1", "top5"}, "batch"),
+        "squeeze": ({"loss", "lr", "top1", "top5", "balanced_top1"}, ["batch", "confusion"]),
+        "recover": ({"loss", "cross_entropy", "statistics", "lr"}, ["images"]),
+        "relabel": ({"confidence"}, ["batch"]),
+        "train": ({"loss", "lr", "top1", "top5", "balanced_top1"}, ["batch", "confusion"]),
     }
-    for stage, (names, picture) in expected.items():
+    for stage, (names, pictures) in expected.items():
         events = EventAccumulator(str(finished / "tensorboard" / stage)).Reload()
         rows = [json.loads(line) for line in (finished / "metrics" / f"{stage}.jsonl").read_text().splitlines()]
         assert set(events.Tags()["scalars"]) == {f"{stage}/{name}" for name in {*names, "images_per_second"}}
-        assert events.Tags()["images"] == [f"{stage}/{picture}"] and events.Tags()["tensors"] == ["recipe/text_summary"]
+        assert events.Tags()["images"] == [f"{stage}/{picture}" for picture in pictures]
+        assert events.Tags()["tensors"] == ["recipe/text_summary"]
         for name in names:
             logged = {event.step: event.value for event in events.Scalars(f"{stage}/{name}")}
             assert logged == pytest.approx({row["step"]: row[name] for row in rows if name in row})

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from support import contents, cpu_runtime, sets, student
 
 import redistill
+from redistill.labels.store import LabelStore
 from redistill.recipe.schema import Train
-from redistill.stages.train import replay_keys
+from redistill.stages.label_sources import replay_keys
 from redistill.training.learner import Learner
 from redistill.training.losses import student_loss
 from redistill.training.muon import orthogonalised
@@ -26,6 +27,9 @@ def test_losses_match_their_formulas(batch):
     outputs = torch.randn(4, 3)
     teacher, ours = (batch.logits / 20).softmax(1), (outputs / 20).softmax(1)
     torch.testing.assert_close(student_loss(Train())(outputs, batch), (teacher * (teacher / ours).log()).sum(1))
+    torch.testing.assert_close(
+        student_loss(Train(loss="kl_t2"))(outputs, batch), 400 * student_loss(Train())(outputs, batch)
+    )
     top, left, bottom, right = batch.plan.mix_box
     pasted = (bottom - top) * (right - left) / 16**2
     mixed = (1 - pasted) * F.one_hot(batch.targets, 3) + pasted * F.one_hot(batch.targets[batch.plan.partners], 3)
@@ -163,3 +167,25 @@ def test_epochs_are_reused_only_on_request_in_a_fresh_order(cli, refused, run_di
     first, second, third = keys[:12], keys[12:24], keys[24:]
     assert first == sorted(second) == sorted(third) and first != second != third
     assert list(replay_keys(range(17, 36), 4, 3, 0)) == keys[17:]
+
+
+def test_a_student_sees_the_labelled_crops_at_its_own_growing_side(run_dir, monkeypatch):
+    seen, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, batch, *rest: seen.append(batch) or step(self, batch, *rest))
+    changes = {"train.dir": "grown", "train.first_image_size": 8, "train.image_size": 32}
+    assert redistill.run(None, run_dir, changes).image_size == 32
+    assert [batch.images.shape[-1] for batch in seen] == [8] * 3 + [16] * 3 + [24] * 3 + [32] * 3
+    stored = next(iter(redistill.replay(run_dir / "images", run_dir / "labels")))
+    torch.testing.assert_close(seen[0].images, F.interpolate(stored.images, 8, mode="bilinear", antialias=True))
+    torch.testing.assert_close(seen[0].logits, stored.logits)
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(1, 1, 1), (0.5, 0.3, 0.7)])
+def test_views_inside_a_tile_are_part_of_the_stored_plan(cli, run_dir, share, least, most):
+    changes = {"relabel.within_tiles": 2, "relabel.within_tiles_share": share, "relabel.crop_scale": [0.5, 1]}
+    cli("relabel", "--run-dir", run_dir, "--overwrite", *sets(changes | {"relabel.epochs": 10}))
+    boxes = torch.cat([torch.from_numpy(plan.boxes) for plan, _ in LabelStore(run_dir / "labels")])
+    first, last = boxes[:, :2] // 8, (boxes[:, :2] + boxes[:, 2:] - 1) // 8
+    inside = (first == last).all(1)
+    assert least <= inside.float().mean() <= most and len(first[inside].unique(dim=0)) == 4
+    assert "agree" in cli("verify", run_dir / "labels", "--teacher")

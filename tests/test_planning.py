@@ -1,0 +1,301 @@
+"""The check over a command's whole plan: its folders, its split, its settings and its cost."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import CLASSES, TINY, contents, make_images, results, sets, student, write_recipe
+
+import redistill
+from redistill.batches.planner import RandomPlanner
+from redistill.labels.store import LabelStore
+from redistill.pipeline import execute
+from redistill.recipe.loading import load_recipe
+from redistill.sources.split import Split
+from redistill.store.report import Report
+
+QUICK = TINY | {"recover.method": "random", "squeeze.epochs": 1, "relabel.epochs": 2, "data.holdout": 0.25}
+
+
+@pytest.fixture(scope="module")
+def held_out_run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("held-out")
+    make_images(root / "photos", 8)
+    make_images(root / "val", 2, seed=1)
+    write_recipe(root / "quick.yaml", QUICK | {"data.train": "photos"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        redistill.run("quick.yaml", "A")
+    return root
+
+
+@pytest.fixture
+def here(held_out_run, tmp_path):
+    """The working directory, with `photos`, `val`, `quick.yaml`, and a finished run `A` that held images out."""
+    return shutil.copytree(held_out_run, tmp_path, dirs_exist_ok=True)
+
+
+def new_run(*settings, command="run"):
+    return [command, "--config", "quick.yaml", "--run-dir", "B", "--set", *settings]
+
+
+def in_a(command, *settings):
+    return [command, "--run-dir", "A", "--set", *settings]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (new_run("squeeze.dir=out", "train.dir=out"), "folder of its own"),
+        (new_run("recover.dir=o", "relabel.dir=o"), "folder of its own"),
+        (new_run("squeeze.dir=o", "relabel.dir=B/../o"), "folder of its own"),
+        (new_run("train.dir=B/teacher"), "folder of its own"),
+        (new_run("recover.dir=o", "train.dir=o/student"), "inside the distilled images"),
+        (new_run("recover.dir=B"), "inside the distilled images"),
+        (new_run("relabel.dir=photos/ant"), "among the images of data.train"),
+        (new_run("train.dir=photos"), "among the images of data.train"),
+        ([*new_run("seed=1", "squeeze.dir=A/teacher"), "--overwrite"], "teacher.weights"),
+        ([*new_run("recover.ipc=2", "recover.dir=A/images"), "--overwrite"], "belongs to the run"),
+        (new_run("relabel.epochs=3", "relabel.dir=A/labels"), "belongs to the run"),
+        ([*new_run("train.lr=0.5", "train.dir=A/student"), "--overwrite"], "belongs to the run"),
+        (new_run("train.dir=A"), "another run's folder"),
+        (new_run("train.dir=A/images/ant"), "another run's"),
+        (["run", "--config", "quick.yaml", "--run-dir", "A/labels"], "cannot be a run folder"),
+        ([*in_a("run", "teacher.weights=A/student/model.safetensors"), "--overwrite"], "would replace"),
+        (["compress", "A/labels", "--out", "A", "--set", "relabel.codec=int8"], "--out"),
+        (new_run("data.val=photos/val"), "one inside the other"),
+        (in_a("train", "data.holdout=0.5", "train.dir=second"), "data.holdout is 0.5, but A/images was made with 0.25"),
+        (in_a("train", "relabel.epochs=50", "train.dir=s2"), "relabel.epochs is 50, but A/labels was made with 2"),
+        (in_a("train", "data.image_size=32", "train.dir=s2"), "data.image_size is 32, but A/teacher was made with 16"),
+        (in_a("relabel", "teacher.model=conv3"), 'teacher.model is "conv3", but A/teacher was made with "convnet"'),
+        (in_a("relabel", "recover.method=rded"), 'recover.method is "rded", but A/images was made with "random"'),
+        (in_a("train", "squeeze.lr=1"), "squeeze.lr is 1.0, but A/teacher was made with 0.01"),
+        (in_a("train", "data.train=val"), "uses A/teacher as it is"),
+        (in_a("train", "teacher.weights=A/student/model.safetensors"), "uses A/images as it is"),
+        (new_run("recover.method=rded", "recover.tiles=16", "data.image_size=8"), "recover.tiles is 16"),
+        ([*new_run("relabel.epochs=1e9"), "--dry-run"], "the limit is 200,000"),
+        (["run", "--config", "imagenet1k-sre2l", "--set", "recover.ipc=100000", "--dry-run"], "is 2,000,000"),
+    ],
+)
+def test_a_plan_that_would_lose_or_ignore_something_is_refused_with_nothing_changed(here, refused, command, words):
+    if "data.val=photos/val" in command:
+        shutil.copytree(here / "val", here / "photos/val")
+    before = contents(here)
+    assert words in refused(*command)
+    assert contents(here) == before
+
+
+def test_a_folder_outside_any_run_stays_that_of_the_run_that_made_it(here, cli, refused):
+    cli(*new_run("squeeze.dir=shared", command="squeeze"))
+    Path("link").symlink_to("shared")
+    other = [
+        "squeeze",
+        "--config",
+        "quick.yaml",
+        "--run-dir",
+        "C",
+        "--overwrite",
+        "--set",
+        "seed=1",
+        "squeeze.dir=link",
+    ]
+    assert "belongs to the run" in refused(*other)
+    assert "will redo" in cli(*new_run("squeeze.dir=shared", "seed=1", command="squeeze"), "--overwrite")
+
+
+def test_a_new_run_uses_another_runs_labels_if_it_makes_their_images(here, cli):
+    before = contents(here / "A")
+    assert "relabel  done" in cli(*new_run("relabel.dir=A/labels"))
+    assert contents(here / "B/student") == contents(here / "A/student") and contents(here / "A") == before
+
+
+def test_a_run_inside_its_own_data_is_not_a_class(here, cli, monkeypatch):
+    monkeypatch.chdir(here / "photos")
+    command = ["run", "--config", "../quick.yaml", "--set", "data.train=.", "relabel.dir=elsewhere"]
+    cli(*command)
+    assert cli(*command, "--overwrite").count("done, in") == 4
+    assert Report.read(Path("runs/quick/student")).classes == list(CLASSES)
+
+
+def test_the_users_own_recipe_yaml_and_logs_are_never_changed(here, cli, refused):
+    mine = {"recipe.yaml": (here / "A/recipe.yaml").read_text() + "# My note.\n", "metrics/train.jsonl": "mine"}
+    (here / "metrics").mkdir()
+    for name, text in mine.items():
+        (here / name).write_text(text)
+    cli("run", "--config", "recipe.yaml", "--set", "train.lr=0.5")
+    assert load_recipe(None, "runs/recipe").train.lr == 0.5
+    assert "metrics/train.jsonl" in refused("squeeze", "--config", "recipe.yaml", "--run-dir", ".")
+    assert {name: (here / name).read_text() for name in mine} == mine
+    shutil.copy("recipe.yaml", "A")
+    assert "settings are not saved" in cli(*in_a("train", "train.lr=0.5"), "--overwrite")
+    assert (here / "A/recipe.yaml").read_text() == mine["recipe.yaml"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        in_a("train", "data.val=val"),
+        in_a("run", "data.val=val"),
+        in_a("train", "data.skip_unreadable=true", "train.lr=0.1", "--overwrite"),
+        in_a("train", "seed=1", "--overwrite"),
+        in_a("recover", "seed=1", "--overwrite"),
+        in_a("squeeze", "squeeze.lr=0.02", "train.lr=0.1", "--overwrite"),
+        in_a("run", "recover.ipc=2", "train.dir=second", "--overwrite"),
+    ],
+)
+def test_the_saved_recipe_describes_what_is_on_disk(here, cli, command):
+    cli(*command)
+    assert "will redo" not in cli("run", "--run-dir", "A")
+    cli("run", "--config", "A/recipe.yaml", "--run-dir", "fresh")
+    torch.testing.assert_close(student(here / "A"), student(here / "fresh"), rtol=0, atol=0)
+    assert Report.read(here / "A/student") == Report.read(here / "fresh/student")
+
+
+def test_a_second_students_recipe_gives_it_again(here, cli):
+    cli(*in_a("train", "train.dir=second", "train.lr=0.1"))
+    assert cli("run", "--config", "second/recipe.yaml", "--run-dir", "A").count("done, in") == 4
+
+
+def held_out(recipe):
+    val = Split(recipe.data, recipe.split_seed).val
+    return [val.names[at] for at in val.positions.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [
+        (in_a("train", "seed=1", "train.dir=second"), "second"),
+        (new_run("teacher.weights=A/teacher/model.safetensors", "seed=1"), "B"),
+        (new_run("squeeze.dir=A/teacher", "seed=5", command="recover"), "B"),
+    ],
+)
+@pytest.mark.parametrize("recorded", [True, False])
+def test_another_seed_keeps_the_split_that_the_teacher_was_made_with(here, cli, command, folder, recorded):
+    if not recorded:  # As in a run of format version 1.
+        shutil.rmtree("A/splits")
+    assert "validation images are among" not in cli(*command)
+    assert held_out(load_recipe(f"{folder}/recipe.yaml")) == held_out(load_recipe("A/recipe.yaml"))
+
+
+def overlap_of(folder):
+    return Report.read(Path(folder)).val_overlap
+
+
+def test_validation_images_that_were_trained_on_are_counted(here, cli):
+    assert overlap_of("A/student") == 0
+    assert "24 of the 24 validation images are among" in cli(*new_run("data.val=photos"))
+    assert overlap_of("B/student") == 24
+    cli(*in_a("train", "data.val=photos"))
+    assert overlap_of("A/student") == 18
+
+
+def test_copies_count_under_other_names_and_when_the_real_images_are_gone(here, cli):
+    kept = set(held_out(load_recipe("A/recipe.yaml")))
+    trained_on = [path for path in sorted(here.glob("photos/bee/*")) if f"bee/{path.name}" not in kept]
+    for number, path in enumerate(trained_on[:2]):
+        shutil.copy(path, here / f"val/bee/holiday {number}.png")
+    shutil.rmtree("photos")
+    assert "2 of the 8" in cli(*in_a("train", "data.val=val", "data.train=null"))
+    assert overlap_of("A/student") == 2 and "2 of those were trained on" in cli("train", "--run-dir", "A")
+
+
+def test_a_file_added_since_the_teacher_was_made_cannot_hide_an_overlap(here, cli):
+    unseen = set(held_out(load_recipe("A/recipe.yaml"))) | {"ant/+first.png"}
+    shutil.copy("val/ant/000.png", "photos/ant/+first.png")
+    cli(*new_run("teacher.weights=A/teacher/model.safetensors", "seed=3"))
+    assert overlap_of("B/student") == len(set(held_out(load_recipe("B/recipe.yaml"))) - unseen) > 0
+
+
+@pytest.mark.parametrize("labels", ["hard", "stored"])
+def test_training_on_the_real_folder_leaves_out_the_held_out_images(here, cli, labels):
+    cli(*new_run("recover.dir=photos", f"train.labels={labels}"))
+    report = Report.read(here / "B/student")
+    assert (report.views, report.val_images, report.val_overlap) == (2 * 18, 6, 0)
+    assert "will " not in cli("run", "--run-dir", "B")
+    if labels == "stored":
+        assert sorted(LabelStore(here / "B/labels").layout.skipped) == sorted(held_out(load_recipe("B/recipe.yaml")))
+
+
+@pytest.mark.parametrize("labels", ["hard", "stored", "online"])
+def test_chosen_classes_apply_to_the_users_own_images(here, cli, labels):
+    cli(*new_run("recover.dir=val", "recover.classes=[0,2]", f"train.labels={labels}"))
+    report = Report.read(here / "B/student")
+    assert (report.classes, report.views) == (["ant", "cat"], 2 * 4)
+
+
+@pytest.mark.parametrize("command", ["run", "recover"])
+def test_a_smaller_ipc_never_passes_for_done(here, cli, refused, command):
+    cli(*new_run("recover.ipc=4", "recover.ipc_start=0"))
+    smaller = [command, "--run-dir", "B", "--set", "recover.ipc=1"]
+    assert "recover.ipc was 4, and is now 1" in refused(*smaller)
+    cli(*smaller, "--overwrite")
+    assert len(contents(here / "B/images", "*.png")) == 3
+
+
+def test_a_curriculum_with_nothing_to_schedule_says_so(here, cli):
+    assert "no range of crops" in cli(*new_run("recover.method=cda", "recover.crop_scale=null"), "--dry-run")
+    assert "no range of crops" not in cli(*new_run("recover.method=cda"), "--dry-run")
+
+
+def test_published_labels_of_another_temperature_bring_a_notice(here, cli):
+    for name in ("images", "labels"):
+        shutil.copytree(here / "A" / name, here / "published" / name)
+    printed = cli("train", "--config", "custom", "--run-dir", "published", "--set", "data.val=val")
+    assert "record a temperature of 20, but train.temperature is 4" in printed
+
+
+def test_a_setting_of_a_later_finished_stage_is_not_lost_in_silence(here, cli):
+    before = results(here / "A")
+    assert "train.lr has no effect on this command" in cli(*in_a("squeeze", "train.lr=0.5"))
+    assert results(here / "A") == before
+
+
+def test_a_dry_run_downloads_nothing_and_counts_passes_over_real_images(here, cli, monkeypatch):
+    monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", lambda *_, **__: pytest.fail("it downloads"))
+    make_images(here / "wordnet", 4, classes=("n01440764", "n02102040"))
+    changes = {"data.train": "wordnet", "data.val": "wordnet", "relabel.epochs": 1, "recover.ipc": 1}
+    printed = cli("recover", "--config", "imagenet1k-rded", "--dry-run", *sets(changes))
+    assert "from 40 passes over real images" in printed and "0.1 TFLOP" in printed
+    assert "will run" in cli(
+        "squeeze", *new_run("teacher.model=resnet18", "squeeze.init=pretrained")[1:], "data.image_size=32", "--dry-run"
+    )
+
+
+def test_an_ensemble_member_of_other_classes_is_refused(here, refused):
+    make_images(here / "others", 4, classes=("ant", "cat", "dog"))
+    normalisation = {"data.mean": [0.5], "data.std": [0.25], "data.channels": 3}
+    redistill.run("quick.yaml", "C", {"data.train": "others", **normalisation})
+    member = "teacher.ensemble=[{model: convnet, weights: C/teacher/model.safetensors}]"
+    assert "other classes" in refused(*new_run(member), *sets(normalisation))
+
+
+def test_a_report_shows_the_classes_that_a_mean_hides(here, cli):
+    @redistill.register_model("always-first")
+    def always_first(num_classes):
+        layers = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, num_classes))
+        layers[2].bias.data[0] = 100
+        return layers
+
+    make_images(here / "val", 12, classes=("ant",), seed=2)
+    printed = cli(*in_a("train", "data.val=val", "train.model=always-first", "train.dir=second"))
+    report = json.loads((here / "second/report.json").read_text())
+    assert (report["top1"], report["per_class"]) == (75, {"ant": 100, "bee": 0, "cat": 0})
+    assert report["balanced_top1"] == pytest.approx(100 / 3, abs=1e-3)
+    assert "never predicts 2 of 3 classes: bee, cat" in printed and "balanced accuracy: 33.33 %" in printed
+
+
+def test_balanced_sampling_shows_a_rare_class_as_often_as_a_common_one(here, monkeypatch):
+    make_images(here / "photos", 60, classes=("ant",))
+    shown, plan = [], RandomPlanner.plan
+
+    def watched(planner, *arguments):
+        drawn = plan(planner, *arguments)
+        shown.extend(drawn.indices.tolist())
+        return drawn
+
+    monkeypatch.setattr(RandomPlanner, "plan", watched)
+    execute(load_recipe("quick.yaml", "B", {"squeeze.balance": True}), ["squeeze"])
+    assert torch.bucketize(torch.tensor(shown), torch.tensor([45, 51]), right=True).bincount().tolist() == [19] * 3
+    assert len(set(shown)) == 19 + 6 + 6
