@@ -135,6 +135,7 @@ def _results(recipe: Recipe, trials: Trials, students: Sequence[str], runtime: R
     return {
         **by_student[students[0]],
         "students": by_student,
+        "labels": labels.spec.lineage if labels else None,
         "teacher_top1": _teacher_top1(recipe, products, runtime),
         "bytes": {
             "images": int(products.require_images(recipe).open().sizes.sum()),

@@ -6,6 +6,7 @@ from redistill.comparison.study import Study
 from redistill.pipeline import estimated_seconds
 from redistill.runtime.console import say, size_text
 from redistill.runtime.context import Runtime
+from redistill.stages.order import ORDER
 
 
 def list_work(study: Study, runtime: Runtime) -> None:
@@ -17,7 +18,7 @@ def list_work(study: Study, runtime: Runtime) -> None:
         work = task.job.work
         like = task.stage, work.summary  # Seeds and learning rates do not change the time.
         if like not in timed:
-            timed[like] = estimated_seconds(task.job, runtime)
+            timed[like] = estimated_seconds(ORDER[task.stage], task.job, runtime)
         total += timed[like]
         disk += work.disk_bytes
         say(f"{task.stage:8} will run: {work.summary}, in about {tqdm.format_interval(timed[like])}, for {task.title}")

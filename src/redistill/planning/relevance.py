@@ -3,23 +3,23 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
-from redistill.errors import listed
+from redistill.errors import RedistillError, listed
 from redistill.methods import schedules
 from redistill.methods.registry import LOSSES, STARTS, needs_of
 from redistill.planning.decisions import Decisions
 from redistill.recipe.schema import DEFAULTS, ENCODING_KEYS, Augmentation, Optimisation, Recipe, Recover
 from redistill.runtime.console import notice, warn
+from redistill.sources.folder import FolderSource
 from redistill.stages.products import Products
 from redistill.training.losses import chosen_loss
 
 Idle = tuple[str, list[str]]
 """A reason, and the keys that have no effect for it."""
 
-_OF_THE_LOOP = (
-    "iterations batch_size lr lr_scale loss views crop_scale own_crop_scale flip jitter curriculum milestone "
-)
-_OF_THE_LOOP += "rounds residual levels"
+_OF_THE_LOOP = """iterations batch_size lr lr_scale loss views crop_scale own_crop_scale flip jitter curriculum milestone
+rounds residual levels"""
 
 
 def tell_of_idle_keys(decisions: Decisions) -> None:
@@ -71,8 +71,14 @@ def _data(decisions: Decisions) -> Iterator[Idle]:
         yield "data.val is set", _keys("data", "holdout split_seed")
     if data.val is None and data.name is None:
         yield "data.val is not set", ["data.always_hold_out"]
-    if all(place is None or place.is_dir() for place in (data.train, data.val)) and data.name is None:
-        yield "the images are in folders", _keys("data", "image_column label_column max_unpack_gb")
+    of_tables = _keys("data", "image_column label_column max_unpack_gb")
+    if decisions.recipe.stated.anywhere & set(of_tables) and not data.name:
+        split = decisions.stages[0].before.split
+        with suppress(RedistillError):  # A stage that needs these images will say what is wrong with them.
+            places = [place for place in (data.train, data.val) if place]
+            sources = [source for source in (split.listed_train, split.listed_val) if source]
+            if all(p.is_dir() for p in places) and all(isinstance(s, FolderSource) for s in sources):
+                yield "the images are in folders", of_tables
 
 
 def _views(section: str, settings: Augmentation) -> Iterator[Idle]:

@@ -2,7 +2,6 @@
 
 import json
 import time
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from redistill.runtime.confusion import confusion_picture
 from redistill.runtime.console import Progress
-
-_MOST_NAMED_CLASSES = 30
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -109,21 +107,9 @@ class Monitor:
 
     def confusion(self, counts: np.ndarray, classes: Sequence[str]) -> None:
         """`counts`: int64 [true class, predicted class]."""
-        if not self._writes or self._board is None:
-            return
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(6.5, 5.5), layout="constrained")
-        axes = figure.subplots(subplot_kw={"xlabel": "predicted", "ylabel": "true"})
-        shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-        figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class")
-        if len(classes) <= _MOST_NAMED_CLASSES:
-            names = [name[:16].encode(errors="replace").decode() for name in classes]
-            axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
-            axes.set_yticks(range(len(names)), names, parse_math=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # The default font has no CJK; boxes stand in.
-            self._board.add_figure(f"{self._stage}/confusion", figure, self.step, close=False)
+        if self._writes:
+            picture = confusion_picture(counts, classes)
+            self._board.add_image(f"{self._stage}/confusion", picture, self.step, dataformats="HWC")
 
     def flush(self) -> None:
         if self._board is not None:

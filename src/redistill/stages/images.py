@@ -21,7 +21,7 @@ from redistill.sources.split import Split
 from redistill.stages.origins import Origin, origins_of
 from redistill.stages.teachers import TeacherInfo
 from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest
-from redistill.store.places import is_output, is_same
+from redistill.store.places import is_inside, is_output, is_same
 
 
 def are_given(folder: Path) -> bool:
@@ -141,7 +141,9 @@ class FolderImages(ImagesInfo):
     def _holds_out(self) -> bool:
         """Whether these are the real training images, of which the validation images must be left out."""
         train = self._recipe.data.train
-        if self.spec or train is None or not is_same(train, self.folder) or not self._split.holds_out:
+        if self.spec or train is None or not is_inside(self.folder, train) or not self._split.holds_out:
+            return False
+        if not is_same(getattr(self._split.listed_train, "root", train), self.folder):
             return False
         # Labels or a student that were made from the whole folder stay usable, and their overlap is counted.
         made = [read_manifest(self._recipe.folder(stage) / MANIFEST) for stage in ("relabel", "train")]

@@ -65,9 +65,8 @@ def require_separate(out: Path, reads: Sequence[Path]) -> None:
     if is_run_folder(out):
         raise RedistillError(f"--out {out} is a run folder. Choose a folder of its own.")
     manifest = read_manifest(out / MANIFEST)
-    made_by_a_stage = manifest is not None and (manifest.spec.kind != "labels" or "teacher" in manifest.spec.inputs)
-    if made_by_a_stage and (owner := owner_of(out)):
-        raise RedistillError(f"--out {out} holds the {manifest and manifest.spec.kind} of {owner}. Choose another.")
+    if manifest is not None and (manifest.spec.kind != "labels" or "teacher" in manifest.spec.inputs):
+        raise RedistillError(f"--out {out} holds the {manifest.spec.kind} that a run made. Choose another folder.")
     for parent in out.resolve().parents:
         outer = read_manifest(parent / MANIFEST)
         if outer is not None and outer.spec.kind == "images":

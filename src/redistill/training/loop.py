@@ -65,4 +65,5 @@ def fit(learner: Learner, course: Course, checkpoint: Path, runtime: Runtime, mo
             if validating:
                 scores = validate(learner, course.validation, runtime)
                 scores.log(monitor)
+    scores.log_confusion(monitor)
     return scores

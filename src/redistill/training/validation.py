@@ -56,7 +56,9 @@ class Scores:
         if self.top1 is None or self.top5 is None or self.balanced_top1 is None:
             return
         monitor.numbers(top1=self.top1, top5=self.top5, balanced_top1=self.balanced_top1)
-        if (count := len(self.classes)) <= _MOST_CONFUSED_CLASSES:
+
+    def log_confusion(self, monitor: Monitor) -> None:
+        if self.val_images and (count := len(self.classes)) <= _MOST_CONFUSED_CLASSES:
             pairs = np.bincount(self.targets * count + self.predictions, minlength=count**2)
             monitor.confusion(pairs.reshape(count, count), self.classes)
 

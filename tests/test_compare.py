@@ -1,0 +1,168 @@
+import csv
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+from command_sequences import RECIPE
+from PIL import Image
+from support import contents, make_images, start, torchrun, wait, write_recipe
+
+import redistill
+from redistill.cli.main import main
+from redistill.comparison import tables
+from redistill.comparison.figures import difference
+
+GRID = ["--vary", "recover.method=random,herding", "train.lr=0.1,0.2", "--seeds", 2]
+
+
+@pytest.fixture
+def compare(tmp_path):
+    make_images(tmp_path / "photos", 6, size=(6, 6))
+    write_recipe(tmp_path / "tiny.yaml", RECIPE | {"relabel.epochs": 3, "recover.ipc": 2})
+    return ["compare", "--config", "tiny.yaml"]
+
+
+def rows_of(folder):
+    return json.loads((folder / "results.json").read_text())["rows"]
+
+
+def without_times(folder):
+    return [{key: row[key] for key in ("settings", "top1", "views", "bytes")} for row in rows_of(folder)]
+
+
+def test_a_grid_shares_its_stages_and_trains_nothing_the_second_time(cli, compare, tmp_path):
+    listed = cli(*compare, *GRID, "--out", "table", "--dry-run")
+    assert "17 stages will run" in listed and "in about" in listed and not (tmp_path / "table").exists()
+    assert "[17/17] train for recover.method=herding, train.lr=0.2, seed 2 of 2" in cli(
+        *compare, *GRID, "--out", "table"
+    )
+    made = [folder.name.split("-")[0] for folder in (tmp_path / "table/runs").iterdir()]
+    assert [made.count(stage) for stage in ("squeeze", "recover", "relabel", "train")] == [1, 4, 4, 8]
+
+    rows = rows_of(tmp_path / "table")
+    assert [tuple(row["settings"].values()) for row in rows] == [
+        (m, lr) for m in ("random", "herding") for lr in (0.1, 0.2)
+    ]
+    assert (
+        rows[3]["baselines"]["random"]["students"] == rows[1]["students"] and "improvement_over_random" not in rows[1]
+    )
+    assert rows[3]["improvement_over_random"]["mean"] == pytest.approx(rows[3]["mean"] - rows[1]["mean"])
+    alone = {"recover.method": "herding", "train.lr": 0.2, "recover.seed": 1, "relabel.seed": 1, "train.seed": 1}
+    assert redistill.run("tiny.yaml", "alone", alone).top1 == rows[3]["top1"][1]
+    assert contents(tmp_path / rows[3]["students"][1], "model*") == contents(tmp_path / "alone/student", "model*")
+    stored = sum(len(data) for name in ("images", "labels") for data in contents(tmp_path / "alone" / name).values())
+    assert rows[3]["bytes"]["total"] == pytest.approx(stored, rel=0.02) and rows[3]["views"] == 18
+    assert len({str(contents(folder, "*.png")) for folder in tmp_path.glob("table/runs/recover-*/images")}) >= 3
+
+    before = contents(tmp_path / "table/runs")
+    assert "will " not in cli(*compare, *GRID, "--out", "table") and contents(tmp_path / "table/runs") == before
+    assert Image.open(tmp_path / "table/results.png").width > 300
+
+
+def test_killed_and_restarted_on_two_ranks_it_gives_the_same_table(cli, compare, tmp_path):
+    command = [*compare, "--vary", "train.lr=0.1,0.2", "--seeds", 2, "--plugin", "command_sequences", "--out"]
+    cli(*command, "one")
+    wait(start("-m", "redistill", *command, "two", "--plugin", "faults", FAULT="train:2:SIGKILL"), -signal.SIGKILL)
+    wait(torchrun(2, "-m", "redistill", *command, "two"))
+    assert without_times(tmp_path / "two") == without_times(tmp_path / "one")
+    assert contents(tmp_path / "two", "model*") == contents(tmp_path / "one", "model*")
+
+
+def test_a_cell_that_fails_is_reported_and_the_rest_go_on(compare, tmp_path, capsys):
+    @redistill.register_student_loss("fails")
+    def fails(outputs, batch):
+        raise KeyError("the plug-in's mistake")
+
+    grid = ["--vary", "train.loss=fails,kl", "train.model=speck,resnet19", "--seeds", "1"]
+    assert main([*compare, *grid, "--out", "table"]) == 2 and "3 of 4 cells failed" in capsys.readouterr().err
+    rows = rows_of(tmp_path / "table")
+    assert [len(row["top1"]) for row in rows] == [0, 0, 1, 0] and rows[2]["std"] is None
+    assert "the plug-in's mistake" in rows[0]["error"] and "resnet19" in rows[3]["error"]
+
+
+def test_lists_folders_of_images_and_all_the_real_data(compare, tmp_path):
+    make_images(tmp_path / "theirs", 1, size=(6, 6), seed=3)
+    found = redistill.compare("tiny.yaml", {"recover.dir": [None, "theirs"]}, 1, out="table", full_data=True)
+    assert [(row["views"], row["baselines"]["random"]["views"]) for row in found["rows"]] == [(18, 18), (9, 9)]
+    full, hard = (found["rows"][0]["baselines"][name] for name in ("full", "hard"))
+    assert found["rows"][0]["hard_label_recovery"] == {"mean": full["mean"] - hard["mean"], "interval": None}
+    assert (full["views"], full["val_overlap"]) == (24, 0)
+
+
+def test_a_data_set_that_is_no_folder_has_a_full_data_baseline_too(compare, tmp_path):
+    shutil.make_archive("photos", "zip", "photos")
+    found = redistill.compare("tiny.yaml", seeds=1, out="table", overrides={"data.train": "photos.zip"}, full_data=True)
+    assert found["rows"][0]["baselines"]["full"]["views"] == 24
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--vary", "recover.ipcs=1,2"], "is recover.ipc"),
+        (["--vary", "recover.method=random,rdde"], "is rded"),
+        (["--vary", "relabel.crop_scale=[0.5,1],[1,0.5]"], "smaller number"),
+        (["--vary", "train.lr"], "KEY=A,B"),
+        (["--vary", "train.lr=1,2", "--set", "train.lr=3"], "both set and varied"),
+        (["--set", "data.holdout=0"], "Set data.val"),
+    ],
+)
+def test_a_mistake_in_the_grid_is_refused_before_any_work(refused, compare, tmp_path, flags, words):
+    assert words in refused(*compare, *flags, "--out", "table") and not (tmp_path / "table").exists()
+
+
+def test_the_users_own_results_are_not_written_over(refused, compare, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    assert "results.csv" in refused(*compare, "--out", ".") and (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_finished_runs_are_tabulated_by_the_keys_in_which_they_differ(cli, refused, compare, tmp_path):
+    runs = {"a": {}, "b": {"seed": 1}, "c": {"recover.method": "k-center"}, "d": {"recover.ipc": 1}}
+    scores = {name: redistill.run("tiny.yaml", name, changes).top1 for name, changes in runs.items()}
+    cli("compare", *runs, "a", "--out", "table")
+    rows = rows_of(tmp_path / "table")
+    assert [(row["settings"], row["top1"]) for row in rows] == [
+        ({"recover.method": "random", "recover.ipc": 2}, [scores["a"], scores["b"]]),
+        ({"recover.method": "k-center", "recover.ipc": 2}, [scores["c"]]),
+        ({"recover.method": "random", "recover.ipc": 1}, [scores["d"]]),
+    ]
+    assert rows[1]["improvement_over_random"]["mean"] == pytest.approx(scores["c"] - rows[0]["mean"])
+    cli("recover", "--run-dir", "d", "--set", "recover.ipc=3")
+    assert "out of date" in refused("compare", "a", "d", "--out", "table")
+
+
+def test_intervals_match_a_textbooks():
+    """Student's own data on two soporifics. R's t.test gives these intervals; Welch's has 17.8 degrees of freedom."""
+    one = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
+    other = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
+    assert difference(one, other, paired=True)["interval"] == pytest.approx([0.7001, 2.4599], abs=1e-3)
+    assert difference(one, other, paired=False)["interval"] == pytest.approx([-0.2055, 3.3655], abs=0.01)
+
+
+NAMES = ["=1+1", "a|b *c* <i>", r"\input{x} $5 & 10% #1 a_b ~^", "[é] 猫"]
+
+
+@pytest.fixture
+def odd_table(tmp_path):
+    row = {"top1": [50, 52], "mean": 51, "std": 1.4, "views": 9, "val_overlap": 0, "bytes": {"total": 10}}
+    row |= {"stage_seconds": {"train": 1}, "baselines": {}, "improvement_over_random": difference([1, 2], [3, 5], True)}
+    tables.write_all({"rows": [row | {"settings": {"recover.dir": name}} for name in NAMES]}, tmp_path)
+    return tmp_path
+
+
+def test_names_stay_text(odd_table):
+    with (odd_table / "results.csv").open(encoding="utf-8") as file:
+        records = list(csv.DictReader(file))
+    assert [record["recover.dir"] for record in records] == ["'=1+1", *NAMES[1:]]
+    assert records[0]["improvement_over_random"] == "-2.5"
+    assert r"| a\|b \*c\* \<i\> | 51.0 ± 1.4 |" in (odd_table / "results.md").read_text("utf-8")
+    assert r"\textbackslash{}input\{x\} \$5 \& 10\% \#1 a\_b" in (odd_table / "results.tex").read_text("utf-8")
+
+
+@pytest.mark.skipif(shutil.which("pdflatex") is None, reason="needs pdflatex")
+@pytest.mark.parametrize("file", ["results", "paper"])
+def test_the_latex_compiles_alone_and_inside_a_paper(odd_table, file):
+    (odd_table / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{results}After.\end{document}")
+    subprocess.run(["pdflatex", "-halt-on-error", file], check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    assert (odd_table / f"{file}.pdf").stat().st_size > 1000
