@@ -257,6 +257,30 @@ def test_parquet_columns_are_found_or_asked_for(data, tmp_path):
     assert "set.parquet is cut short" in refusal(cut(path, 300))
 
 
+def test_captions_are_not_taken_for_classes(data, tmp_path):
+    paths = [path for path, _ in samples_of(data / "train")[1]]
+    images = [path.read_bytes() for path in paths]
+    captions = [f"photo number {number}" for number in range(len(paths))]
+    (tmp_path / "set.csv").write_text("photo,text\n" + "\n".join(map("{},{}".format, paths, captions)))
+    shard = {f"{n}.png": image for n, image in enumerate(images)}
+    shard |= {f"{n}.json": b'{"text": "%b"}' % caption.encode() for n, caption in enumerate(captions)}
+    table = write_parquet(tmp_path / "set.parquet", {"image": images, "text": captions}, {})
+    for location in (tmp_path / "set.csv", write_tar(tmp_path / "set.tar", shard), table):
+        assert "'text' has 42 different values" in refusal(location)
+        assert len(opened(location, label_column="text").classes) == 42
+    columns = {"image": images[:2], "camera": [0, 0], "label": [4, 7]}
+    assert opened(write_parquet(table, columns, {"camera": ["front"]})).classes == ["4", "7"]
+
+
+def test_what_holds_no_labelled_images_is_refused(data, tmp_path):
+    flat = files_of(data / "val/ant")
+    for location in (write_zip(tmp_path / "empty.zip", {}), write_tar(tmp_path / "flat.tar", flat)):
+        assert f"{location} has no class folders" in refusal(location)
+    (tmp_path / "set.7z").touch()
+    assert "kind of file that is not read" in refusal(tmp_path / "set.7z")
+    assert "nothing is there" in refusal(tmp_path / "absent.zip") and opened(tmp_path / "absent.zip", "val") is None
+
+
 CSV = "path,label\nant/000.png,ant\nbee/000.png,bee\nbee/001.png,bee\n"
 
 

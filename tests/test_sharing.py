@@ -16,6 +16,7 @@ from PIL import Image
 from support import contents, flip_byte, sets
 
 import redistill
+from redistill.store.files import write_whole
 from redistill.store.manifest import read_manifest
 from redistill.tools import pulling, pushing
 from redistill.tools.packing import pack
@@ -88,26 +89,25 @@ def test_a_pack_trains_the_same_student_on_another_path(changes, cli, config, da
         assert f"{report.top1:.2f}" in cli("train", "--run-dir", "it's [here]", "--set", f"data.val={data / 'val'}")
 
 
-def test_the_card_gives_scores_baselines_a_picture_and_a_command(cli, run_dir, data):
+def test_the_card_gives_scores_baselines_a_picture_and_a_command(cli, run_dir):
     assert "no baselines" in cli("pack", run_dir, "--out", "insects.zip")
-    scores = {"top1": [80.0, 84.0], "mean": 82.0, "std": 2.83}
-    results = {"distilled": scores, "random": {"top1": [61.5], "mean": 61.5, "std": None}, "hard": scores}
-    (run_dir / "evaluate").mkdir()
-    (run_dir / "evaluate/results.json").write_text(json.dumps(results))
+    cli("evaluate", "--run-dir", run_dir, "--seeds", 2)
+    results = json.loads((run_dir / "evaluate/results.json").read_text())
     assert "warning" not in cli("pack", run_dir, "--out", "insects.zip"), "images made from noise show no real ones"
     files = members_of("insects.zip")
     card = files["README.md"].decode()
     top1 = json.loads((run_dir / "student/report.json").read_text())["top1"]
-    for text in (f"**{top1:.1f} %**", "this set | 82.0 ± 2.8 | 2", "real images | 61.5 | 1", "recover.method=sre2l"):
-        assert text in card
+    assert f"**{top1:.1f} %**" in card and "recover.method=sre2l" in card
+    for name, row in [("distilled", "this set"), ("random", "random real images"), ("hard", "hard labels")]:
+        assert f"{row} | {results[name]['mean']:.1f} ± {results[name]['std']:.1f} | 2 |" in card
     assert Image.open(io.BytesIO(files["preview.png"])).width > 300
     for command in card.split("```")[1].strip().splitlines():
         cli(*command.split()[1:])
     assert weights("distilled") == weights(run_dir)
 
-    (run_dir / "evaluate/results.json").write_text(json.dumps({**results, "labels": "others"}))
-    assert "about other labels" in cli("pack", run_dir, "--out", "insects.zip")
-    assert b"82.0" not in members_of("insects.zip")["README.md"]
+    cli("run", "--run-dir", run_dir, "--overwrite", "--set", "relabel.epochs=5")
+    assert "older than this run" in cli("pack", run_dir, "--out", "insects.zip")
+    assert b"No baselines" in members_of("insects.zip")["README.md"]
 
 
 def test_a_models_folder_is_no_part_of_a_pack(cli, run_dir):
@@ -122,8 +122,8 @@ def test_a_models_folder_is_no_part_of_a_pack(cli, run_dir):
     cli("pull", "set.zip", "--out", "here")
     cli("train", "--run-dir", "here")
     assert weights("here") == weights(run_dir)
-    names = ["hf/facebook/dinov2-small", "timm/resnet18", "hf/~/models/dino", "hf/a/b/c", "../first.pth"]
-    assert without_paths(names) == [*names[:2], "hf/dino", "hf/c", "first.pth"]
+    names = ["hf/facebook/dinov2-small", "timm/resnet18", "1/2.5", "hf/~/models/dino", "hf/a/b/c", "old/first.pth"]
+    assert without_paths(names) == [*names[:3], "hf/dino", "hf/c", "first.pth"]
 
 
 def test_what_cannot_be_packed_is_refused(refused, cli, run_dir, tmp_path):
@@ -220,6 +220,11 @@ def test_push_is_private_and_pull_gives_the_authors_student(hub, cli, refused, f
     cli("pull", "hf://datasets/me/insects", "--out", "out")
     cli("train", "--run-dir", "out")
     assert weights("out") == weights(finished) and hub.drops["part-00001"] == 0
+
+    for name, data in repository.files.items():
+        write_whole(Path("clone", name), data)
+    cli("pull", "clone", "--out", "from-clone")
+    assert contents(Path("from-clone/labels")) == contents(finished / "labels")
 
     monkeypatch.setattr(pushing, "_PART_BYTES", 10**9)
     cli("push", finished, "me/insects")

@@ -10,7 +10,8 @@ from redistill.errors import RedistillError, listed
 
 Label = int | str
 
-USUAL_NAMES = {
+_FEW_ROWS = 20  # Up to this many, one image a class is no surprise.
+_USUAL_NAMES = {
     "image": {"image", "images", "img", "x", "path", "file", "filename", "filepath", "imagepath", "imagefile"},
     "label": {"label", "labels", "y", "class", "classname", "classid", "cls", "category", "target", "targets"},
 }
@@ -25,6 +26,10 @@ def plain_name(column: str) -> str:
     return "".join(filter(str.isalnum, column.casefold()))
 
 
+def is_usual(role: Literal["image", "label"], column: str) -> bool:
+    return plain_name(column) in _USUAL_NAMES[role]
+
+
 def choose_column(
     role: Literal["image", "label"], chosen: str | None, columns: Sequence[str], fitting: Sequence[str], where: str
 ) -> str:
@@ -33,13 +38,22 @@ def choose_column(
         found = [chosen] if chosen in columns else [name for name in columns if plain_name(name) == plain_name(chosen)]
         problem = f"has no column {chosen!r}"
     else:
-        found = [name for name in fitting if plain_name(name) in USUAL_NAMES[role]] or list(fitting)
+        found = [name for name in fitting if is_usual(role, name)] or list(fitting)
         problem = f"has no {role} column"
     if len(found) == 1:
         return found[0]
     if found:
         problem = f"has several columns that may hold the {role}"
     raise RedistillError(f"{where} {problem}. Its columns are {listed(list(columns), 30)}. Set data.{role}_column.")
+
+
+def refuse_ids(column: str, chosen: str | None, classes: int, rows: int, where: str) -> None:
+    """A column that was taken for the labels only because it is the last one left may hold ids or captions."""
+    if chosen is None and not is_usual("label", column) and rows > _FEW_ROWS and classes > 0.9 * rows:
+        raise RedistillError(
+            f"{where} has no column of classes: {column!r} has {classes:,} different values in {rows:,} rows. "
+            "If they are classes, set data.label_column to it."
+        )
 
 
 def one_label(value: Any, where: str) -> Label:

@@ -109,8 +109,7 @@ def _annotations(tree: Tree, root: str) -> str | None:
     if place.name == "images":
         tables.append(place.parent / "val_annotations.txt")
     # Kaggle's is at the top of the download, four levels above ILSVRC/Data/CLS-LOC/val.
-    if place.name.lower() not in ("test", "testing"):
-        tables += [folder / "LOC_val_solution.csv" for folder in (place, *list(place.parents)[:4])]
+    tables += [folder / "LOC_val_solution.csv" for folder in (place, *list(place.parents)[:4])]
     return next((str(table) for table in tables if tree.read(str(table), 0) is not None), None)
 
 

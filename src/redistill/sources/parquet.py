@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from redistill.errors import RedistillError, require_extra
 from redistill.recipe.schema import Data
-from redistill.sources.columns import Label, Unlabelled, choose_column, classes_of, one_label
+from redistill.sources.columns import Label, Unlabelled, choose_column, classes_of, is_usual, one_label, refuse_ids
 from redistill.sources.index import Builder, indexed, parts_of
 from redistill.sources.listing import Listing
 from redistill.sources.members import Span
@@ -81,6 +81,8 @@ def _build(files: Sequence[Path], where: str, data: Data, builder: Builder) -> N
         raise RedistillError(f"{builder.file_of(places[missing])}, {row_name} has no label. Label it, or leave it out.")
     else:
         classes, targets = classes_of(known, where, first.class_names)
+        if not first.class_names:
+            refuse_ids(first.label, data.label_column, len(classes), len(known), where)
         builder.add_part("", Listing(classes, Names.of(names), targets), places)
 
 
@@ -98,7 +100,10 @@ def _columns(schema: Any, where: str, data: Data) -> _Columns:
     if image not in images:
         raise RedistillError(f"{where}: its column {image!r} holds no image files. Set data.image_column to another.")
     others = [name for name in schema.names if name not in images]
-    label = choose_column("label", data.label_column, schema.names, list(class_names) or others, where)
+    fitting = list(class_names)
+    if not any(is_usual("label", name) for name in fitting):
+        fitting += [name for name in others if is_usual("label", name)]
+    label = choose_column("label", data.label_column, schema.names, fitting or others, where)
     return _Columns(image, label, class_names.get(label, []))
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
-from redistill.sources.columns import USUAL_NAMES, Unlabelled, choose_column, classes_of, plain_name
+from redistill.sources.columns import Unlabelled, choose_column, classes_of, is_usual, plain_name, refuse_ids
 from redistill.sources.folder import FilesSource
 from redistill.sources.listing import SPLIT_NAMES, Listing
 from redistill.sources.source import Parts, Source
@@ -86,6 +86,10 @@ def _is_data(row: _Row) -> bool:
     return len(row.cells) > 1 and any(map(is_image, row.cells))
 
 
+def _is_usual(column: str) -> bool:
+    return is_usual("image", column) or is_usual("label", column)
+
+
 def _find_table(path: Path) -> _Table:
     """The separator is the one that gives the most rows with an image's path beside another cell."""
     tops = {separator: list(islice(_rows(path, separator), _TOP_ROWS)) for separator in _SEPARATORS}
@@ -99,8 +103,7 @@ def _find_table(path: Path) -> _Table:
         )
     # Above the data there may be a title and notes, as well as the header.
     above = [row for row in top[:first] if sum(map(bool, row.cells)) > 1]
-    usual = USUAL_NAMES["image"] | USUAL_NAMES["label"]
-    headers = [row for row in above if usual & set(map(plain_name, row.cells))] or above
+    headers = [row for row in above if any(map(_is_usual, row.cells))] or above
     if headers:
         return _Table(path, separator, headers[-1])
     lone_paths = [row for row in top[:first] if any(map(is_image, row.cells))]
@@ -168,6 +171,7 @@ def _open(table: _Table, columns: _Columns, split: str, data: Data) -> Source:
         raise RedistillError(f"{path} has no label in line {listed(unlabelled)}. Fill it in, or delete the line.")
     _refuse_two_spellings(path, seen)
     classes, targets = classes_of(labels, where)
+    refuse_ids(table.header.cells[columns.label], data.label_column, len(classes), len(labels), where)
     return FilesSource(where, path.parent, Listing(classes, Names.of(names), targets))
 
 

@@ -4,13 +4,12 @@ import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
-from redistill.sources.columns import USUAL_NAMES, Label, Unlabelled, choose_column, classes_of, one_label, plain_name
+from redistill.sources.columns import Label, Unlabelled, choose_column, classes_of, is_usual, one_label, refuse_ids
 from redistill.sources.index import Builder
 from redistill.sources.listing import Listing
 from redistill.sources.tree import is_image
@@ -46,17 +45,19 @@ def is_webdataset(builder: Builder, archives: Archives, data: Data) -> bool:
     if data.label_column is not None or len(set(map(posixpath.dirname, samples))) == 1:
         return True
     fields = _json(builder, samples[key]["json"], f"{archive}/{key}.json")
-    return not isinstance(fields, dict) or any(plain_name(field) in USUAL_NAMES["label"] for field in fields)
+    return not isinstance(fields, dict) or any(is_usual("label", field) for field in fields)
 
 
 def add_samples(builder: Builder, archives: Archives, where: str, data: Data) -> None:
-    names = []
+    names: list[str] = []
     image_places = []
     labels = []
+    chosen_fields: dict[tuple[str, ...], str] = {}
 
-    @cache
     def label_field(fields: tuple[str, ...]) -> str:
-        return choose_column("label", data.label_column, fields, fields, f"the .json of {where}")
+        if fields not in chosen_fields:
+            chosen_fields[fields] = choose_column("label", data.label_column, fields, fields, f"the .json of {where}")
+        return chosen_fields[fields]
 
     for archive, places in archives.items():
         for key, sample in _samples(places).items():
@@ -77,6 +78,8 @@ def add_samples(builder: Builder, archives: Archives, where: str, data: Data) ->
     except Unlabelled as error:
         builder.add_problem("", error)
     else:
+        for field in chosen_fields.values():
+            refuse_ids(field, data.label_column, len(classes), len(labels), f"the .json of {where}")
         builder.add_part("", Listing(classes, Names.of(names), targets), image_places)
 
 

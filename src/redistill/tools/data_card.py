@@ -28,7 +28,12 @@ from redistill.training.losses import chosen_loss
 _HUB_HEADER = (
     "---\ntask_categories: [image-classification]\ntags: [dataset-distillation, redistill]\nviewer: false\n---"
 )
-_BASELINES = {"distilled": "this set", "random": "as many random real images", "hard": "these images, hard labels"}
+_BASELINES = {
+    "distilled": "this set",
+    "random": "as many random real images",
+    "hard": "these images, hard labels",
+    "full": "all the real images, hard labels",
+}
 _PICTURED_CLASSES = 10
 _PICTURED_EACH = 5
 
@@ -100,11 +105,14 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def _image_bytes(found: DistilledSet) -> int:
+    return int(found.images.sizes[found.images.positions].sum())
+
+
 def _summary(found: DistilledSet) -> str:
     layout = found.layout
-    image_bytes = int(found.images.sizes[found.images.positions].sum())
     text = (
-        f"A distilled image set: {len(found.images):,} images ({size_text(image_bytes)}), seen at "
+        f"A distilled image set: {len(found.images):,} images ({size_text(_image_bytes(found))}), seen at "
         f"{layout.card.preprocessing.image_size} px, of {len(layout.columns):,} classes: "
         f"{_plain(listed(layout.class_names, 20))}."
     )
@@ -169,18 +177,29 @@ def _baselines(found: DistilledSet) -> str | None:
         return None
     try:
         results = json.loads(path.read_bytes())
-        if found.labels and results.get("labels") not in (None, found.labels.spec.lineage):
-            notice(f"{path} is about other labels, so the card leaves it out. Run `redistill evaluate` again.")
+        if _is_stale(results, found):
+            notice(f"{path} is older than this run, so the card leaves it out. Run `redistill evaluate` again.")
             return None
         rows = [
             [_plain(without_paths(model)), meaning, _mean_text(scores[name]), str(len(scores[name]["top1"]))]
-            for model, scores in (results.get("students") or {found.recipe.train.model: results}).items()
+            for model, scores in results["students"].items()
             for name, meaning in _BASELINES.items()
             if scores.get(name)
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise RedistillError(f"{path} is damaged. Delete it, or run `redistill evaluate` again.") from None
     return _table(["student", "trained on", "top-1, %", "seeds"], rows)
+
+
+def _is_stale(results: dict[str, Any], found: DistilledSet) -> bool:
+    """Whether a stage has been redone since. Evaluate records sizes, and takes the run's student as its first seed."""
+    if found.images_manifest is not None and results["bytes"]["images"] != _image_bytes(found):
+        return True
+    if found.labels is not None and results["bytes"]["labels"] != found.labels.bytes:
+        return True
+    own = results["students"].get(found.recipe.train.model)
+    report = found.report
+    return own is not None and report is not None and own["distilled"]["top1"][0] != report.top1
 
 
 def _mean_text(scores: dict[str, Any]) -> str:

@@ -46,8 +46,14 @@ def without_paths(value: Any) -> Any:
         return [without_paths(member) for member in value]
     if not isinstance(value, str) or "/" not in value or value.startswith("timm/"):
         return value
-    if not value.startswith("hf/"):
-        return PurePosixPath(value).name or value
-    place = value.removeprefix("hf/")
-    is_hub_name = place.count("/") == 1 and place[0] not in "/~." and not os.path.isdir(place)
-    return value if is_hub_name else f"hf/{PurePosixPath(place).name}"
+    if value.startswith("hf/"):
+        place = value.removeprefix("hf/")
+        is_hub_name = place.count("/") == 1 and not _is_path(place)
+        return value if is_hub_name else f"hf/{PurePosixPath(place).name}"
+    if _is_path(value) or PurePosixPath(value).suffix[1:2].isalpha():
+        return PurePosixPath(value).name
+    return value
+
+
+def _is_path(text: str) -> bool:
+    return text.startswith(("/", "~", "./", "../")) or os.path.exists(text)

@@ -55,7 +55,7 @@ def push(
     with tempfile.TemporaryDirectory(prefix="push-", dir=cache_folder()) as scratch:
         files = _repository_files(contents, Path(scratch))
         stale = [file for file in there if LISTING in there and file.startswith(_PARTS) and file not in files]
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(file, content) for file, content in files.items()),
             *map(CommitOperationDelete, stale),
         ]
