@@ -3,7 +3,7 @@
 Importing this package registers the built-in parts, in the way that a plug-in registers its own.
 """
 
-from redistill.methods.losses import inversion, regression
-from redistill.methods.starts import coresets, noise, patches, real, spanning
+from redistill.methods.losses import centroid, inversion, regression
+from redistill.methods.starts import coresets, nearest, noise, patches, real, spanning
 
-__all__ = ["coresets", "inversion", "noise", "patches", "real", "regression", "spanning"]
+__all__ = ["centroid", "coresets", "inversion", "nearest", "noise", "patches", "real", "regression", "spanning"]

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Self
 
 import torch
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from redistill.errors import RedistillError, listed
 from redistill.models import wordnet
-from redistill.runtime.console import warn
+from redistill.runtime.console import notice
 
 _NUMBERED = re.compile(r"(?:new)?(\d{1,9})", re.ASCII)
 _PLAIN_NUMBER = re.compile(r"\d{1,9}", re.ASCII)
@@ -172,9 +171,8 @@ def _count_from_one(folders: Sequence[str], count: int) -> bool:
     return all(map(_PLAIN_NUMBER.fullmatch, folders)) and sorted(map(int, folders)) == list(range(1, count + 1))
 
 
-@cache  # Folders are matched many times in a run, and once is enough to say it.
 def _note_counting_from_one(where: str, count: int) -> None:
-    warn(
+    notice(
         f"{where} has folders 1 to {count}, which are taken in numeric order as the teacher's classes 0 to {count - 1}"
     )
 

@@ -128,7 +128,6 @@ def _download(repository: str, name: str) -> Path | None:
         ) from error
 
 
-@cache
 def _note_no_processor(name: str) -> None:
     warn(f"{name} has no preprocessor_config.json, so ImageNet's mean and std stand in for its own")
 

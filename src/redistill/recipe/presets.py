@@ -5,7 +5,7 @@ from typing import Any
 from redistill.errors import RedistillError, nearest
 from redistill.recipe.schema import Recover
 
-_PARTS = ("start", "optimise", "loss", "options", "views", "lr_scale", "statistics", "curriculum", "rounds")
+_PARTS = ("start", "optimise", "loss", "options", "views", "lr_scale", "statistics", "curriculum", "rounds", "levels")
 
 METHODS: dict[str, dict[str, Any]] = {}
 """What each `recover.method` sets. Each states every part, so that choosing one undoes any other."""
@@ -32,6 +32,7 @@ register_method("rded", start="patches", optimise=False)
 register_method("lpld", statistics="class")
 register_method("fadrm", start="patches", rounds="auto")
 register_method("best", start="spanning", loss="regression", views="own", lr_scale=0.08)
+register_method("centroid", start="nearest", loss="centroid", views="own", lr_scale=0.18, levels=5)
 register_method("random", start="real", optimise=False)
 register_method("herding", start="herding", optimise=False)
 register_method("k-center", start="k-center", optimise=False)

@@ -65,6 +65,11 @@ class LabelSource(ABC):
     @abstractmethod
     def open(self, runtime: Runtime) -> OpenLabels: ...
 
+    @property
+    def distinct_epochs(self) -> int:
+        """Those whose views have not come before."""
+        return self.epochs
+
     def check(self) -> float:
         """Refuse what cannot work. Returns the FLOPs that labelling one view takes during training."""
         return 0.0
@@ -94,8 +99,12 @@ class StoredLabels(LabelSource):
     def epochs(self) -> int:
         return self._recipe.train.epochs or self.layout.epochs
 
+    @property
+    def distinct_epochs(self) -> int:
+        return min(self.epochs, self.layout.epochs)
+
     def identity(self) -> tuple[dict[str, Any], dict[str, str]]:
-        return {}, {"labels": f"{self._labels.spec.lineage}, {min(self.epochs, self.layout.epochs)} epochs"}
+        return {}, {"labels": f"{self._labels.spec.lineage}, {self.distinct_epochs} epochs"}
 
     def check(self) -> float:
         if self.epochs > self.layout.epochs and not self._recipe.train.reuse_epochs:

@@ -77,7 +77,7 @@ def load_student(run: str | os.PathLike[str]) -> Student:
 
 
 def _is_grey(report: Report, outputs: RunFolder) -> bool:
-    if len(report.mean) == 1 or getattr(report, "grey", False):
+    if len(report.mean) == 1 or report.grey:
         return True
     if "grey" in report.model_fields_set or "labels" not in outputs.finished:
         return False

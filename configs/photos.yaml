@@ -1,0 +1,37 @@
+# Your own photos, on a frozen DINOv2-small: one image a class, and a classifier to deploy
+# data: --set data.train=DIR, a folder of class folders. It needs the extra `hf`, and downloads 88 MB of weights.
+# paper: none; docs/photos.md describes the method
+# ours: not measured
+data:
+  train: null # a folder of class folders
+  val: null # left out, a tenth of data.train is held out
+teacher:
+  model: hf/facebook/dinov2-small
+squeeze:
+  init: pretrained
+  freeze: true
+  balance: true
+  cpu_image_size: 112 # with a GPU, the model's own 224
+  batch_size: 256
+recover:
+  method: centroid
+  ipc: 1
+  iterations: 100
+  batch_size: 20
+  candidates: 1000
+relabel:
+  epochs: 10
+  crop_scale: [0.5, 1.0]
+  mix: none
+  temperature: 4
+train:
+  model: hf/facebook/dinov2-small
+  init: pretrained
+  freeze: true
+  epochs: 200
+  reuse_epochs: true
+  optimizer: sgd
+  lr: 0.05
+  weight_decay: 0
+  loss: kl_t2
+  temperature: 4
