@@ -2,6 +2,8 @@
 
 python benchmarks/labels.py --data PHOTOS     timm's ResNet-18 on photos named WNID_name.JPEG, or in WNID folders
 python benchmarks/labels.py --classes 21000   the time and memory of one fit, to made-up logits
+
+Finished stores in --out are reused.
 """
 
 import argparse
@@ -29,6 +31,7 @@ from redistill.labels.store import CODEC, LabelStore
 from redistill.pipeline import execute
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import Encoding, Recipe
+from redistill.store.manifest import MANIFEST
 from redistill.tools.compression import compress
 
 SETTINGS = {
@@ -63,8 +66,9 @@ def in_class_folders(photos: Path, out: Path) -> Path:
 def compressed(recipe: Recipe, settings: dict) -> LabelStore:
     out = recipe.run_dir / "-".join(map(str, settings.values()))
     encoding = changed(recipe, {f"relabel.{key}": value for key, value in settings.items()})
-    with redirect_stdout(sys.stderr):
-        compress(recipe.folder("relabel"), out, encoding, overwrite=True)
+    if not (out / MANIFEST).exists():
+        with redirect_stdout(sys.stderr):
+            compress(recipe.folder("relabel"), out, encoding, overwrite=True)
     return LabelStore(out)
 
 

@@ -1,19 +1,22 @@
 """The codec `predicted`."""
 
 import shutil
-from itertools import count, islice
+from itertools import count, islice, product
 
 import numpy as np
 import pytest
 import torch
-from support import contents, sets
+from safetensors.torch import load_file
+from support import ROOT, contents, replayed, sets
 
 from redistill.batches.checking import TOLERANCE, logit_mismatch
 from redistill.batches.planner import RandomPlanner
 from redistill.labels.codecs.base import signal_lost
 from redistill.labels.codecs.budget import Budget, Shape
 from redistill.labels.codecs.choosing import Choice, unpack_codec
+from redistill.labels.codecs.pca import Pca, Room
 from redistill.labels.codecs.table import TableFit
+from redistill.labels.codecs.trellis import TrellisPca
 from redistill.labels.store import LabelStore
 from redistill.recipe.schema import Augmentation, Encoding
 
@@ -74,6 +77,23 @@ def test_the_table_is_the_ridge_solution():
     np.testing.assert_allclose(fit.tables()[1 / 16].vectors(np.arange(IMAGES)), expected, atol=0.04)
 
 
+def test_the_trellis_finds_the_best_of_all_codes():
+    values = np.random.default_rng(0).normal(size=(5, 600))
+    widths = np.array([3, 2, 2, 1, 1], np.uint8)
+    levels = TrellisPca.fit_all_levels(values, widths).astype(np.float32)
+    codec = TrellisPca(5, 0, np.zeros(5, np.float32), np.eye(5, dtype=np.float16), widths, levels)
+    possible = codec.logits(np.array(list(product(*(range(1 << width) for width in widths.tolist())))))
+    least = np.square(values.T[:, None] - possible).sum(2).min(1)
+    found = np.square(values.T - codec.logits(codec.quantise(values))).sum(1)
+    np.testing.assert_allclose(found, least, atol=1e-4)
+
+
+def test_the_trellis_leaves_less_error_than_rounding_each_component():
+    fitting, fresh = np.random.default_rng(0).normal(size=(2, 2000, 61)).astype(np.float32)
+    plain, trellis = (kind.fitted_to(fitting.copy(), 0, Room(120, np.inf, 1), False) for kind in (Pca, TrellisPca))
+    assert plain.bits == trellis.bits and trellis.lost(fresh, 20) < 0.85 * plain.lost(fresh, 20)
+
+
 def test_gains_follow_how_strongly_a_view_shows_its_image():
     data = {"mix": "none", "strength": 0.5}  # Without gains, a fifth of the signal would be lost.
     assert lost_on_fresh_views(fitted(data=data, bytes_per_view=1), data) < 0.05
@@ -127,6 +147,15 @@ def test_a_codec_that_remembers_the_images_does_not_excuse_another_teacher(monke
         return logit_mismatch(stored, None, Preprocessing(), teacher, torch.device("cpu"), codec)
 
     assert mismatch(np.arange(64)) < TOLERANCE < mismatch(np.roll(np.arange(64), 1))
+
+
+def test_the_stored_sample_replays_the_same_values():
+    samples = ROOT / "tests/samples"
+    store = samples / "v1-predicted/labels"
+    codec = LabelStore(store).codec
+    assert codec.predictor.gains is not None and codec.residual.exact and codec.predictor.table.lengths.min() > 1e-3
+    found = replayed(samples / "v1/run/images", store)
+    torch.testing.assert_close(found, load_file(samples / "v1-predicted/expected.safetensors"))
 
 
 def test_an_extended_store_equals_a_fresh_one(cli, config, finished, tmp_path):

@@ -6,6 +6,7 @@ the signal. A basis fitted once catches it in few numbers, and each number gets 
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,8 +17,6 @@ from redistill.labels.codecs.budget import Budget, Size
 from redistill.labels.codecs.components import Components, all_components, fit_levels, leading_components, nearest
 from redistill.labels.codecs.sample import Sample
 
-# The squared error of the best quantiser of a unit Gaussian, with 0 to 8 bits.
-_ERRORS = np.array([1, 0.3634, 0.1175, 0.03454, 0.009497, 0.002505, 0.00064, 0.00016, 0.00004])
 _EXACT_CHOICES = (0, 1, 2, 3, 5)
 
 MANY_COLUMNS = 4096
@@ -26,9 +25,23 @@ TRIAL_ROWS = 1024
 _MOST_LEADING = 1024  # A sample of 4,096 views says little about any further ones.
 
 
+@dataclass(frozen=True)
+class Room:
+    """The limits on one `Pca`."""
+
+    view_bits: float
+    total_bytes: float
+    """For all `views`, and its own arrays."""
+    views: int
+
+
 @dataclass(frozen=True, eq=False)
 class Pca(RowCodec):
     name = "pca"
+    errors: ClassVar[np.ndarray] = np.array([1, 0.3634, 0.1175, 0.03454, 0.009497, 0.002505, 0.00064, 0.00016, 0.00004])
+    """The squared error that its quantiser leaves of a unit Gaussian, with 0 to 8 bits."""
+    levels_a_code: ClassVar[int] = 1
+
     exact: int
     """How many of a view's largest logits are kept beside the components."""
     mean: np.ndarray
@@ -38,13 +51,13 @@ class Pca(RowCodec):
     widths: np.ndarray
     """uint8 [components]: the bits of each."""
     levels: np.ndarray
-    """float32: the 2 ** width values that each component can take, one component after another."""
+    """float32: the values that each component can take, one component after another."""
 
     @classmethod
     def least(cls, budget: Budget) -> Size:
         columns = budget.shape.columns
         bits = 1 + int(peak_widths(columns, exact_choices(budget)[0]).sum())
-        return Size(bits, once_bytes=4 * columns + _component_bytes(columns))
+        return Size(bits, once_bytes=4 * columns + cls._component_bytes(columns))
 
     @classmethod
     def most(cls, budget: Budget) -> Size:
@@ -57,16 +70,69 @@ class Pca(RowCodec):
         room = Room(cls.most(budget).view_bits, budget.total_bytes, budget.shape.views)
         few_columns = budget.shape.columns <= MANY_COLUMNS
 
-        def fitted_to(logits: np.ndarray, exact: int) -> Pca | None:
-            return fit_pca(_without_peaks(logits, exact)[0], exact, room, find_all=few_columns)
+        def candidate(logits: np.ndarray, exact: int) -> Pca | None:
+            return cls.fitted_to(_without_peaks(logits, exact)[0], exact, room, find_all=few_columns)
 
         trial = fitting if few_columns else fitting[-TRIAL_ROWS:]
         scored = fitting[: TRIAL_ROWS if few_columns else TRIAL_ROWS // 4]
-        candidates = filter(None, (fitted_to(trial, exact) for exact in exact_choices(budget)))
+        candidates = filter(None, (candidate(trial, exact) for exact in exact_choices(budget)))
         best = min(candidates, key=lambda codec: codec.lost(scored, budget.settings.temperature))
         if len(trial) < len(fitting):
-            best = fitted_to(fitting, best.exact) or best
+            best = candidate(fitting, best.exact) or best
         return best.measured(held_out, budget)
+
+    @classmethod
+    def fitted_to(cls, rest: np.ndarray, exact: int, room: Room, find_all: bool) -> Self | None:
+        """For rows like `rest`, with `exact` peaks beside them. None if none fits. Modifies `rest` in place."""
+        columns = rest.shape[1]
+        peak_bits = int(peak_widths(columns, exact).sum())
+        mean = rest.mean(axis=0)
+        rest -= mean
+        centred = torch.from_numpy(rest)
+        if find_all:
+            centred = centred.double()
+            components = all_components(centred)
+        else:  # A component takes at least a bit of each view, and its direction.
+            by_bytes = room.total_bytes / (cls._component_bytes(columns) + room.views / 8)
+            usable = min(room.view_bits - peak_bits, by_bytes, _MOST_LEADING)
+            components = leading_components(centred, int(max(1, usable)))
+        widths = cls._share_out_bits(components, peak_bits, room)
+        if not len(widths):
+            return None
+        basis = np.ascontiguousarray(components.directions[: len(widths)], np.float16)
+        levels = cls.fit_all_levels((torch.from_numpy(basis).to(centred.dtype) @ centred.T).numpy(), widths)
+        return cls(columns, exact, mean, basis, widths.astype(np.uint8), levels.astype(np.float32))
+
+    @classmethod
+    def _component_bytes(cls, columns: int) -> int:
+        """Its direction, its width and the levels of its first bit."""
+        return 2 * columns + 1 + 8 * cls.levels_a_code
+
+    @classmethod
+    def _share_out_bits(cls, components: Components, peak_bits: int, room: Room) -> np.ndarray:
+        """Each further bit goes to the component where it removes the most error, for as long as the room lasts."""
+        columns = components.directions.shape[1]
+        variances = components.variances.clip(min=0)[: max(1, columns - 1)]  # Centred rows span one fewer.
+        gains = variances[:, None] * -np.diff(cls.errors)
+        component, width = np.divmod(np.argsort(-gains, axis=None, kind="stable"), gains.shape[1])
+        spent_bits = peak_bits + np.arange(1, len(width) + 1)
+        further_bytes = np.where(width == 0, cls._component_bytes(columns), (4 << width) * cls.levels_a_code)
+        array_bytes = 4 * columns + np.cumsum(further_bytes)
+        affordable = (spent_bits <= room.view_bits) & (spent_bits * room.views / 8 + array_bytes <= room.total_bytes)
+        return np.bincount(component[affordable])
+
+    @classmethod
+    def fit_all_levels(cls, values: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        """`values`: [components, rows]."""
+        return np.concatenate([fit_levels(*pair) for pair in zip(values, widths.tolist(), strict=True)])
+
+    def quantise(self, values: np.ndarray) -> np.ndarray:
+        """int64 [rows, components] codes, for [components, rows] values."""
+        return np.column_stack(list(map(nearest, np.split(self.levels, self.first_level[1:]), values)))
+
+    def places(self, codes: np.ndarray) -> np.ndarray:
+        """Each code's place among its component's levels."""
+        return codes
 
     @cached_property
     def fields(self) -> np.ndarray:
@@ -74,9 +140,8 @@ class Pca(RowCodec):
         return np.concatenate([self.widths, peak_widths(self.columns, self.exact)])
 
     @cached_property
-    def _first_level(self) -> np.ndarray:
-        counts = 1 << self.widths.astype(np.int64)
-        return np.cumsum(counts) - counts
+    def first_level(self) -> np.ndarray:
+        return first_levels(self.widths, self.levels_a_code)
 
     @cached_property
     def _basis(self) -> torch.Tensor:
@@ -95,13 +160,12 @@ class Pca(RowCodec):
     def codes(self, rest: np.ndarray, top: np.ndarray, peaks: np.ndarray) -> np.ndarray:
         """int64 [rows, fields], for [rows, columns] to approximate, and the [rows, exact] peaks to put over it."""
         values = (self._basis @ torch.from_numpy(rest - self.mean).T).numpy()
-        cells = map(nearest, np.split(self.levels, self._first_level[1:]), values)
-        return np.column_stack([*cells, top, half_bits(peaks)])
+        return np.hstack([self.quantise(values), top, half_bits(peaks)])
 
     def logits(self, codes: np.ndarray, prediction: torch.Tensor | None = None) -> np.ndarray:
         """The inverse of `codes`. The components are added to `prediction`, in place, if there is one."""
         count = len(self.widths)
-        values = torch.from_numpy(self.levels.take(codes[:, :count] + self._first_level))
+        values = torch.from_numpy(self.levels.take(self.places(codes[:, :count]) + self.first_level))
         if prediction is None:
             logits = torch.addmm(torch.from_numpy(self.mean), values, self._basis).numpy()
         else:
@@ -113,18 +177,8 @@ class Pca(RowCodec):
 
     def unreached(self, vectors: torch.Tensor) -> torch.Tensor:
         """[rows, columns], with each component shrunk to the share of its variance that coding would leave."""
-        removed = torch.from_numpy(1 - _ERRORS[self.widths]).float()
+        removed = torch.from_numpy(1 - self.errors[self.widths]).float()
         return vectors - (vectors @ self._basis.T * removed) @ self._basis
-
-
-@dataclass(frozen=True)
-class Room:
-    """The limits on one `Pca`."""
-
-    view_bits: float
-    total_bytes: float
-    """For all `views`, and its own arrays."""
-    views: int
 
 
 def exact_choices(budget: Budget) -> list[int]:
@@ -137,9 +191,11 @@ def peak_widths(columns: int, exact: int) -> np.ndarray:
     return np.repeat([(columns - 1).bit_length(), 16], exact)
 
 
-def _component_bytes(columns: int) -> int:
-    """Its direction, its width and its first two levels."""
-    return 2 * columns + 9
+def first_levels(widths: np.ndarray, levels_a_code: int) -> np.ndarray:
+    """Where each component's levels begin."""
+    counts = levels_a_code << widths.astype(np.int64)
+    starts: np.ndarray = np.cumsum(counts) - counts
+    return starts
 
 
 def _without_peaks(logits: np.ndarray, exact: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -150,38 +206,3 @@ def _without_peaks(logits: np.ndarray, exact: int) -> tuple[np.ndarray, np.ndarr
     centre = rest.mean(axis=1, keepdims=True)
     rest -= centre
     return rest, top[:, :exact], peaks[:, :exact] - centre
-
-
-def fit_pca(rest: np.ndarray, exact: int, room: Room, find_all: bool) -> Pca | None:
-    """The codec for rows like `rest` with `exact` peaks beside them, or None if none fits. Modifies `rest` in place."""
-    columns = rest.shape[1]
-    peak_bits = int(peak_widths(columns, exact).sum())
-    mean = rest.mean(axis=0)
-    rest -= mean
-    centred = torch.from_numpy(rest)
-    if find_all:
-        centred = centred.double()
-        components = all_components(centred)
-    else:  # A component takes at least a bit of each view, and its direction.
-        by_bytes = room.total_bytes / (_component_bytes(columns) + room.views / 8)
-        usable = min(room.view_bits - peak_bits, by_bytes, _MOST_LEADING)
-        components = leading_components(centred, max(1, int(usable)))
-    widths = _share_out_bits(components, peak_bits, room)
-    if not len(widths):
-        return None
-    basis = np.ascontiguousarray(components.directions[: len(widths)], np.float16)
-    values = (torch.from_numpy(basis).to(centred.dtype) @ centred.T).numpy()
-    levels = np.concatenate([fit_levels(*pair) for pair in zip(values, widths.tolist(), strict=True)])
-    return Pca(columns, exact, mean, basis, widths.astype(np.uint8), levels.astype(np.float32))
-
-
-def _share_out_bits(components: Components, peak_bits: int, room: Room) -> np.ndarray:
-    """Each further bit goes to the component where it removes the most error, for as long as the room lasts."""
-    columns = components.directions.shape[1]
-    variances = components.variances.clip(min=0)[: max(1, columns - 1)]  # Centred rows span one fewer.
-    gains = variances[:, None] * -np.diff(_ERRORS)
-    component, width = np.divmod(np.argsort(-gains, axis=None, kind="stable"), gains.shape[1])
-    spent_bits = peak_bits + np.arange(1, len(width) + 1)
-    array_bytes = 4 * columns + np.cumsum(np.where(width == 0, _component_bytes(columns), 4 << width))
-    affordable = (spent_bits <= room.view_bits) & (spent_bits * room.views / 8 + array_bytes <= room.total_bytes)
-    return np.bincount(component[affordable])

@@ -1,117 +1,47 @@
 """Logits coded by how they differ from what the view's images predict.
 
-The plan says which two images a view shows, and how much of each. With a vector m for each image,
-
-    logits ≈ centre + (share + g₁ / ‖m[own]‖) · m[own] + (1 − share + g₂ / ‖m[partner]‖) · m[partner] + residual
-
-A crop may show much of an image's subject or miss it, so a view can store the gains g. `Pca` codes the residual.
+`Predictor` does the predicting, and `TrellisPca` codes what is left. This file fits the two to one budget.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from redistill.labels.bits import pack_bits, unpack_bits
-from redistill.labels.codecs.base import Codec, Fitted, largest, signal_lost, spread
+from redistill.labels.codecs.base import Codec, Fitted, signal_lost, spread
 from redistill.labels.codecs.budget import Budget, Size
-from redistill.labels.codecs.components import fit_levels, nearest
-from redistill.labels.codecs.pca import MANY_COLUMNS, TRIAL_ROWS, Pca, Room, exact_choices, fit_pca
+from redistill.labels.codecs.components import fit_levels
+from redistill.labels.codecs.pca import MANY_COLUMNS, TRIAL_ROWS, Pca, Room, exact_choices
+from redistill.labels.codecs.predictor import Predictor
 from redistill.labels.codecs.sample import Labelled, Sample
-from redistill.labels.codecs.table import STEPS, Table, TableFit, partner_rows, table_size
+from redistill.labels.codecs.table import STEPS, TableFit, table_size
+from redistill.labels.codecs.trellis import TrellisPca
 from redistill.labels.plan import Plan
 
 TABLE_EPOCHS = 16
 """The table is fitted to so many epochs."""
 
 _GAIN_BITS = 3
-_MOST_KEPT_LOGITS = 1 << 24  # Views are kept to fit the residual's components, beyond the usual number, up to this.
+_KEPT_VIEWS = 16384  # To fit the residual's components. With many columns, only the usual number fit in memory.
 _BYTES_A_ZERO = 0.002  # Twice what zlib takes.
 _HEADER_BYTES = 640  # The names of its further arrays, in the codec's file.
-
-
-@dataclass(frozen=True, eq=False)
-class Predictor:
-    side: int
-    """Of a view, in pixels, which turns a CutMix box into a share."""
-    centre: np.ndarray
-    """float32 [columns]"""
-    table: Table
-    gains: np.ndarray | None
-    """float32 [1 or 2, levels]: the values that g₁ and g₂ can take. None if views store no gains."""
-
-    @property
-    def fields(self) -> np.ndarray:
-        """The bits of each gain."""
-        if self.gains is None:
-            return np.zeros(0, np.int64)
-        return np.full(len(self.gains), (self.gains.shape[1] - 1).bit_length())
-
-    def predict(self, plan: Plan, codes: np.ndarray) -> torch.Tensor:
-        """float32 [rows, columns], from the int64 [rows, gains] levels of the gains."""
-        partners, share = partner_rows(plan), plan.own_share(self.side)
-        vectors = self.table.vectors(plan.indices)
-        weights = np.array([[share], [1 - share]], np.float32).repeat(len(plan), axis=1)
-        if self.gains is not None:
-            lengths = _lengths(vectors).numpy()
-            gains = np.take_along_axis(self.gains, codes.T, axis=1)
-            weights[: len(gains)] += gains / np.stack([lengths, lengths[partners]])[: len(gains)]
-        own_weights, partner_weights = torch.from_numpy(weights)[:, :, None]
-        prediction = vectors.index_select(0, torch.from_numpy(partners))
-        torch.addcmul(torch.from_numpy(self.centre), prediction, partner_weights, out=prediction)
-        return prediction.addcmul_(vectors, own_weights)
-
-    def best_gains(self, plan: Plan, logits: np.ndarray, coder: Pca) -> np.ndarray:
-        """float32 [2, rows]: g₁, then g₂, by least squares on the part of the residual that `coder` cannot mend."""
-        no_codes = np.zeros((len(plan), 0), np.int64)
-        left = torch.from_numpy(logits) - replace(self, gains=None).predict(plan, no_codes)
-        vectors = self.table.vectors(plan.indices)
-        directions = vectors / _lengths(vectors)[:, None]
-        unreached = coder.unreached(directions)
-        norms = (directions * unreached).sum(dim=1).clamp(min=1e-6)
-        gains = []
-        for rows in (np.arange(len(plan)), partner_rows(plan)):
-            gain = (left * unreached[rows]).sum(dim=1) / norms[rows]
-            left -= gain[:, None] * directions[rows]
-            gains.append(gain)
-        return torch.stack(gains).numpy()
-
-    def split(self, plan: Plan, logits: np.ndarray, exact: int, coder: Pca | None) -> "Parts":
-        """`logits`: each row of mean 0. `coder` is needed only with gains."""
-        codes = np.zeros((len(plan), 0), np.int64)
-        if self.gains is not None:
-            assert coder is not None
-            codes = np.column_stack(list(map(nearest, self.gains, self.best_gains(plan, logits, coder))))
-        residual = logits - self.predict(plan, codes).numpy()
-        top = largest(logits, exact)
-        np.put_along_axis(residual, top, 0, axis=1)  # Those are stored exactly, so no component is spent on them.
-        return Parts(codes, residual, top, np.take_along_axis(logits, top, axis=1))
-
-
-class Parts(NamedTuple):
-    """What there is to store of a batch."""
-
-    gain_codes: np.ndarray
-    residual: np.ndarray
-    top: np.ndarray
-    peaks: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Predicted(Codec):
     name = "predicted"
     predictor: Predictor
-    residual: Pca
+    residual: TrellisPca
     error: float = 0.0
     """See `usual_error`."""
 
     @classmethod
     def least(cls, budget: Budget) -> Size:
-        residual = Pca.least(budget)
+        residual = TrellisPca.least(budget)
         predictor = _predictor_size(budget, table_size(budget.shape, _BYTES_A_ZERO), gains=0)
         return Size(residual.view_bits, residual.once_bytes + predictor.once_bytes, predictor.table_bytes)
 
@@ -124,18 +54,15 @@ class Predicted(Codec):
     def fit(cls, budget: Budget, sample: Sample) -> Fitted:
         shape = budget.shape
         batches = ((plan, _centred(logits)) for plan, logits in sample.batches)
-        table_batches, held_out_batches = _batch_counts(budget, sample)
-        usual_views = sample.usual_views * 4 // 5
-        kept_views = max(usual_views, _MOST_KEPT_LOGITS // shape.columns)
-        first = list(islice(batches, min(table_batches, sample.batches_for(kept_views))))
+        counts = _batch_counts(budget, sample)
+        kept_views = _KEPT_VIEWS if shape.columns <= MANY_COLUMNS else sample.usual_views * 4 // 5
+        first = list(islice(batches, min(counts.table, sample.batches_for(kept_views))))
         fit = TableFit(shape.images, shape.side, np.concatenate([logits for _, logits in first]))
-        for plan, logits in first:
+        for plan, logits in chain(first, islice(batches, counts.table - len(first))):
             fit.add(plan, logits)
-        for plan, logits in islice(batches, table_batches - len(first)):
-            fit.add(plan, logits)
-        codec = _Search(budget, fit, first).best()
+        codec = _Search(budget, fit, first).best(list(islice(batches, counts.choosing)) or first[::-1])
 
-        held_out = list(islice(batches, held_out_batches))
+        held_out = list(islice(batches, counts.held_out))
         true, decoded = _round_trips(codec, held_out or list(_first_views(first, TRIAL_ROWS)))
         lost = round(signal_lost(true, decoded, budget.settings.temperature), 6)
         return Fitted(replace(codec, error=spread(true - decoded)), lost if held_out else None)
@@ -176,12 +103,12 @@ class _Search:
         self._centre = fit.centre
         self._tables = fit.tables()
 
-    def best(self) -> Predicted:
+    def best(self, judged_on: Sequence[Labelled]) -> Predicted:
         """Starts from the smallest setting, and finds the best value of one part after another."""
         budget = self._budget
         few_columns = budget.shape.columns <= MANY_COLUMNS
         trial = list(_first_views(self._batches, 4 * TRIAL_ROWS if few_columns else TRIAL_ROWS))
-        scored = list(_first_views(self._batches[::-1], TRIAL_ROWS if few_columns else TRIAL_ROWS // 4))
+        scored = list(_first_views(judged_on, TRIAL_ROWS if few_columns else TRIAL_ROWS // 4))
 
         @cache
         def tried(setting: _Setting) -> tuple[float, Predicted | None]:
@@ -216,7 +143,7 @@ class _Search:
             gains = np.hstack([predictor.best_gains(*batch, guide) for batch in batches])[: setting.gains]
             predictor = replace(predictor, gains=np.array([fit_levels(g, _GAIN_BITS) for g in gains], np.float32))
         residuals = np.concatenate([predictor.split(*batch, setting.exact, guide).residual for batch in batches])
-        residual = fit_pca(residuals, setting.exact, room, find_all=False)
+        residual = TrellisPca.fitted_to(residuals, setting.exact, room, find_all=False)
         return None if residual is None else Predicted(budget.shape.columns, predictor, residual)
 
 
@@ -230,23 +157,28 @@ def _predictor_size(budget: Budget, table: Size, gains: int) -> Size:
     return Size(gains * _GAIN_BITS, once, table.table_bytes)
 
 
-def _batch_counts(budget: Budget, sample: Sample) -> tuple[int, int]:
-    """How many batches the table is fitted to, and how many after those the loss is measured on."""
-    shape = budget.shape
-    # A store without `max_mb` can be extended, so its codec must not depend on its epochs.
-    epochs = TABLE_EPOCHS if budget.settings.max_mb is None else min(TABLE_EPOCHS, shape.epochs)
-    table = max(epochs * shape.epoch_batches, sample.batches_for(sample.usual_views * 4 // 5))
+class _Counts(NamedTuple):
+    """How many batches serve each purpose, in the order that they are drawn."""
+
+    table: int
+    choosing: int
+    """Settings are judged on these. There are none if the table has seen nearly all that the store will hold."""
+    held_out: int
+
+
+def _batch_counts(budget: Budget, sample: Sample) -> _Counts:
+    stored = budget.shape.epochs * budget.shape.epoch_batches
+    least = sample.batches_for(sample.usual_views * 4 // 5)
+    table = max(least, TABLE_EPOCHS * budget.shape.epoch_batches)
+    choosing = sample.batches_for(sample.usual_views // 10)
     held_out = sample.batches_for(sample.usual_views // 5)
-    if sample.finite:
-        stored = shape.epochs * shape.epoch_batches
+    if sample.finite and stored < table + choosing + held_out:
         held_out = min(held_out, stored // 5)
-        table = min(table, stored - held_out)
-    return table, held_out
-
-
-def _lengths(vectors: torch.Tensor) -> torch.Tensor:
-    lengths: torch.Tensor = torch.linalg.vector_norm(vectors, dim=1)
-    return lengths.clamp_(min=1e-6)
+        return _Counts(stored - held_out, 0, held_out)
+    # Only `max_mb` lets a codec depend on the epochs: without it, a store can be extended.
+    if budget.settings.max_mb is not None and stored <= table:
+        return _Counts(max(least, stored), 0, held_out)
+    return _Counts(table, choosing, held_out)
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -40,6 +40,13 @@ class Table:
     def _span(self) -> torch.Tensor:
         return torch.from_numpy(self.span).float()
 
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """float32 [images], never 0. The span is orthonormal, so it changes no length."""
+        squares = np.einsum("ij,ij,j->i", self._codes, self._codes, self.steps**2, dtype=np.float32)
+        lengths: np.ndarray = np.sqrt(squares).clip(min=1e-6)
+        return lengths
+
     @property
     def size(self) -> Size:
         span_bytes = 0 if self.span is None else self.span.nbytes
