@@ -1,4 +1,7 @@
-# CIFAR-100 at IPC 10 with SRe2L's small-image settings. Not yet measured by us.
+# CIFAR-100 at IPC 10 with SRe2L's small-image settings
+# data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
+# paper: SRe2L, 2023: its recover settings. cifar100-sre2l has its student too.
+# ours: not measured
 base: cifar10
 data:
   name: cifar100

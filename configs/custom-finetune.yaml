@@ -1,4 +1,7 @@
-# Your own photos, with a teacher fine-tuned from ImageNet weights: a few hundred photos are enough.
+# Your own photos, with a teacher fine-tuned from ImageNet weights at 224 px
+# data: --set data.train=DIR, a folder of class folders. A few hundred photos are enough.
+# paper: none; docs/best.md describes the method
+# ours: not measured
 base: custom
 teacher:
   model: timm/resnet18.a1_in1k

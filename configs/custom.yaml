@@ -1,4 +1,7 @@
-# Your own image folders: --set data.train=DIR. Sizes, mean, std and a validation split are chosen for you.
+# Your own image folders, with small networks trained from scratch at up to 64 px
+# data: --set data.train=DIR, a folder of class folders. Sizes, mean, std and a validation split are chosen for you.
+# paper: none; docs/best.md describes the method
+# ours: depends on the images; `redistill evaluate` compares them with random ones
 data:
   train: null # a folder of class folders
   val: null # left out, a tenth of data.train is held out

@@ -1,4 +1,7 @@
-# ImageNet-1K with SRe2L at IPC 50, with labels 35 times smaller than the paper's. Not yet measured by us.
+# ImageNet-1K with SRe2L at IPC 50, with labels 35 times smaller than the paper's
+# data: image-net.org (ILSVRC 2012), in class folders. Set data.val.
+# paper: SRe2L, 2023: 46.8 %, with fp16 labels (theirs)
+# ours: not measured
 base: imagenet1k-sre2l
 recover:
   ipc: 50

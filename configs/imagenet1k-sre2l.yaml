@@ -1,4 +1,7 @@
-# ImageNet-1K at IPC 10 with the SRe2L paper's settings. Set data.val. Not yet measured by us.
+# ImageNet-1K at IPC 10 with the SRe2L paper's settings
+# data: image-net.org (ILSVRC 2012), in class folders. Set data.val.
+# paper: SRe2L, 2023: 21.3 % (theirs)
+# ours: not measured
 data:
   train: null # SRe2L needs no real training images
   val: null

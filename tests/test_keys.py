@@ -7,6 +7,7 @@ import pytest
 from command_sequences import RECIPE, command
 from support import contents, make_images, sets, write_recipe
 
+from redistill.labels.store import LabelStore
 from redistill.recipe.schema import DEFAULTS, STAGES
 
 CHANGE_NOTHING = {
@@ -52,7 +53,7 @@ BY_SECTION = {
 CHANGES = {"seed": 7} | {f"{name}.{key}": value for name, keys in BY_SECTION.items() for key, value in keys.items()}
 REFUSED = {"data.name": "cannot find fashion-mnist", "squeeze.freeze": "no pretrained", "train.freeze": "no pretrained"}
 REFUSED |= {key: key for key in ("recover.options", "train.options", "relabel.bytes_per_view", "relabel.max_mb")}
-REFUSED["data.channels"] = "channel"
+SHOWN_BY_A_NEW_RUN = ("runtime.precision", "recover.ipc_start", "squeeze.cpu_image_size")
 BASE = RECIPE | {"recover.method": "sre2l", "recover.ipc": 2, "recover.iterations": 4, "squeeze.epochs": 2}
 BASE |= {"squeeze.batch_size": 4, "relabel.batch_size": 4, "relabel.epochs": 2}
 
@@ -71,6 +72,9 @@ def start(tmp_path_factory):
 
 def result(folder):
     """Without the manifest, which would show a changed key even if it did nothing."""
+    if folder.endswith("labels"):  # A shard's digests follow from the settings too.
+        store = LabelStore(Path(folder))
+        return [store.layout.shard_batches, *((plan.pack(), logits.tobytes()) for plan, logits in store)]
     return {name: data for name, data in contents(Path(folder)).items() if name != "manifest.json"}
 
 
@@ -84,13 +88,17 @@ def test_a_changed_key_acts_or_the_user_is_told(start, tmp_path, key):
     shutil.copytree("base", "run")
     section = key.split(".")[0]
     stage = section if section in STAGES else {"data.val_crop": "train", "teacher.ensemble": "recover"}.get(key, "run")
-    if section == "runtime":  # It is no part of an identity, so only a new run shows it.
+    if key in SHOWN_BY_A_NEW_RUN:
         shutil.rmtree("run")
+        stage = "run"
     status, printed = command(
         stage, "--config", "tiny.yaml", "--run-dir", "run", "--overwrite", *sets({key: CHANGES[key]})
     )
     kind = STAGES.get(stage, "student")
-    told = any(line.startswith("notice: no effect") and key in line for line in printed.splitlines())
+    told = any(
+        line.startswith("notice: no effect") and key in line.rpartition(": ")[2].split(", ")
+        for line in printed.splitlines()
+    )
     if key in REFUSED:
         assert status == 2 and REFUSED[key] in printed, printed
     else:

@@ -6,7 +6,7 @@ import shlex
 from redistill.cli.flags import AddCommand, run_flags
 from redistill.cli.settings import recipe_of
 from redistill.recipe.schema import STAGES
-from redistill.runtime.console import say, warn
+from redistill.runtime.console import is_speaker, say, warn
 from redistill.store.report import Report
 from redistill.upstream import flags as upstream
 
@@ -30,6 +30,7 @@ def add_commands(command: AddCommand) -> None:
 def _stages(options: argparse.Namespace) -> None:
     recipe = recipe_of(options)
     from redistill.pipeline import execute
+    from redistill.tools.contact_sheet import write_contact_sheet
     from redistill.upstream.converting import with_converted_labels
 
     if options.command == "train":
@@ -38,7 +39,7 @@ def _stages(options: argparse.Namespace) -> None:
             return
         recipe = converted
     names = list(STAGES) if options.command == "run" else [options.command]
-    execute(recipe, names, options.overwrite, options.dry_run)
+    decisions = execute(recipe, names, options.overwrite, options.dry_run)
     if options.dry_run:
         return
     say("")
@@ -47,6 +48,9 @@ def _stages(options: argparse.Namespace) -> None:
     for name in names:
         if recipe.folder(name).is_dir():
             say(f"{STAGES[name] + ':':9}{recipe.folder(name)}")
+    has_new_student = options.command == "run" and decisions.stages[-1].job and recipe.train.dir is None
+    if has_new_student and is_speaker() and (sheet := write_contact_sheet(decisions.recipe)):
+        say(f"{'picture:':9}{sheet}")
     say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from redistill.errors import RedistillError, listed
 from redistill.methods import schedules
 from redistill.methods.registry import LOSSES, STARTS, needs_of
+from redistill.models.registry import input_channels
 from redistill.planning.decisions import Decisions
 from redistill.recipe.schema import DEFAULTS, ENCODING_KEYS, Augmentation, Optimisation, Recipe, Recover
 from redistill.runtime.console import notice, warn
@@ -102,6 +103,8 @@ def _optimisation(section: str, settings: Optimisation) -> Iterator[Idle]:
 
 
 def _squeeze(recipe: Recipe, before: Products) -> Iterator[Idle]:
+    if recipe.data.channels == 1 and input_channels(recipe.teacher.model, 1) != 1:
+        yield f"{recipe.teacher.model} takes three channels", ["data.channels"]
     if recipe.squeeze.freeze:
         yield "squeeze.freeze is true", [f"squeeze.{key}" for key in Augmentation.model_fields if key != "batch_size"]
     if recipe.data.image_size != "auto":
