@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
@@ -25,13 +26,15 @@ from matplotlib.figure import Figure
 
 from redistill.labels.codecs.base import signal_lost
 from redistill.labels.codecs.budget import Budget, Shape
-from redistill.labels.codecs.choosing import Choice
+from redistill.labels.codecs.choosing import Choice, Fitted
 from redistill.labels.plan import Plan
 from redistill.labels.store import CODEC, LabelStore
+from redistill.labels.writing import write_store
 from redistill.pipeline import execute
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import Encoding, Recipe
 from redistill.store.manifest import MANIFEST
+from redistill.store.output import Output
 from redistill.tools.compression import compress
 
 SETTINGS = {
@@ -88,6 +91,24 @@ def scored_logits(store: LabelStore) -> np.ndarray:
     return np.concatenate([store.read(epoch, batch)[1] for epoch in epochs for batch in range(layout.batches)])
 
 
+def in_whole_epochs(store: LabelStore) -> LabelStore:
+    """A few epochs under the same codec, each as one batch, like the papers' batches of 1,024. Only to be timed."""
+    old = store.layout
+    layout = old.model_copy(update={"epochs": 5, "batches": 1, "batch_size": old.views, "shard_batches": 5})
+
+    def joined(epoch: int) -> tuple[Plan, np.ndarray]:
+        plans, logits = zip(*(store.read(epoch, batch) for batch in range(old.batches)), strict=True)
+        names = ("indices", "boxes", "flips")
+        columns = {name: np.concatenate([getattr(plan, name) for plan in plans]) for name in names}
+        partners = np.random.default_rng(epoch).permutation(old.views)
+        return replace(plans[0], **columns, partners=partners), np.concatenate(logits)
+
+    output = Output(store.folder.with_name(f"{store.folder.name}-timed"), store.manifest.spec)
+    with redirect_stdout(sys.stderr):
+        write_store(output, layout, store.catalog(), Fitted(store.codec), map(joined, range(5)), overwrite=True)
+    return LabelStore(output.folder)
+
+
 def views_a_second(store: LabelStore) -> float:
     """Reading, checking and decoding plans and logits, in one thread's CPU time."""
     threads = torch.get_num_threads()
@@ -108,7 +129,7 @@ def codecs(photos: Path, out: Path) -> None:
     true = scored_logits(LabelStore(recipe.folder("relabel")))
     print(f"Scored on {len(true):,} views that no codec was fitted to.\n")
     heads = ["codec", "bytes a view", "codec's kB", "all bytes, over 300 epochs", "lost, T 1", "lost, T 4"]
-    heads += ["lost, T 20", "decoded views a second"]
+    heads += ["lost, T 20", "views a second, in batches of 100", "in batches of 1,000"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     curves: dict[str, list[tuple[float, float]]] = {}
     for settings in ROWS:
@@ -119,7 +140,7 @@ def codecs(photos: Path, out: Path) -> None:
         cells = [", ".join(f"{key} {value}" for key, value in settings.items()).removeprefix("codec ")]
         cells += [f"{growing:.1f}", f"{(store.folder / CODEC).stat().st_size / 1e3:.0f}", f"{everything:.1f}"]
         cells += [f"{share:.1%}" for share in lost]
-        cells += [f"{views_a_second(store):,.0f}"]
+        cells += [f"{views_a_second(timed):,.0f}" for timed in (store, in_whole_epochs(store))]
         print(f"| {' | '.join(cells)} |", flush=True)
         if "temperature" not in settings:
             curves.setdefault(settings["codec"], []).append((everything, 100 * lost[-1]))

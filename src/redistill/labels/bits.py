@@ -3,6 +3,8 @@
 The least significant bit comes first.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 
@@ -19,10 +21,17 @@ def pack_bits(table: np.ndarray, widths: np.ndarray) -> bytes:
 
 def unpack_bits(data: bytes, rows: int, widths: np.ndarray) -> np.ndarray:
     """int64 [rows, columns]. A width may be up to 56."""
-    size = packed_size(rows, widths)
+    size, first_bytes, shifts, masks = _positions(rows, widths.astype(np.int64).tobytes())
     words = np.ndarray((size + 1,), "<i8", data[:size] + bytes(8), strides=(1,)).copy()  # One starts at every byte.
-    starts = np.arange(rows)[:, None] * widths.sum() + (np.cumsum(widths) - widths)
-    table = words.take(starts >> 3)
-    table >>= starts & 7
-    table &= (1 << widths) - 1
+    table = words.take(first_bytes)
+    table >>= shifts
+    table &= masks
     return table
+
+
+@lru_cache(maxsize=16)
+def _positions(rows: int, int64_widths: bytes) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    """The table's size, each number's first byte and bit, and each column's mask. Most batches share them."""
+    widths = np.frombuffer(int64_widths, np.int64)
+    starts = np.arange(rows)[:, None] * widths.sum() + (np.cumsum(widths) - widths)
+    return packed_size(rows, widths), starts >> 3, starts & 7, (1 << widths) - 1

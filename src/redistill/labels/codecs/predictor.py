@@ -40,16 +40,12 @@ class Predictor:
     def predict(self, plan: Plan, codes: np.ndarray) -> torch.Tensor:
         """float32 [rows, columns], from the int64 [rows, gains] levels of the gains."""
         partners, share = partner_rows(plan), plan.own_share(self.side)
-        vectors = self.table.vectors(plan.indices)
         weights = np.array([[share], [1 - share]], np.float32).repeat(len(plan), axis=1)
         if self.gains is not None:
             lengths = self.table.lengths[plan.indices]
             gains = np.take_along_axis(self.gains, codes.T, axis=1)
             weights[: len(gains)] += gains / np.stack([lengths, lengths[partners]])[: len(gains)]
-        own_weights, partner_weights = torch.from_numpy(weights)[:, :, None]
-        prediction = vectors.index_select(0, torch.from_numpy(partners))
-        torch.addcmul(torch.from_numpy(self.centre), prediction, partner_weights, out=prediction)
-        return prediction.addcmul_(vectors, own_weights)
+        return self.table.blends(plan, weights, self.centre)
 
     def best_gains(self, plan: Plan, logits: np.ndarray, coder: Pca) -> np.ndarray:
         """float32 [2, rows]: g₁, then g₂, by least squares on the part of the residual that `coder` cannot mend."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from redistill.labels.codecs.budget import Shape, Size
 from redistill.labels.codecs.components import leading_components
@@ -54,8 +55,18 @@ class Table:
 
     def vectors(self, images: np.ndarray) -> torch.Tensor:
         """float32 [len(images), columns]"""
-        entries = torch.from_numpy(self._codes[images]).float().mul_(torch.from_numpy(self.steps))
+        entries = torch.from_numpy(self._codes[images] * self.steps)
         return entries if self.span is None else entries @ self._span
+
+    def blends(self, plan: Plan, weights: np.ndarray, centre: np.ndarray) -> torch.Tensor:
+        """float32 [rows, columns]: `centre`, plus each row's own vector and its partner's, by the [2, rows] weights."""
+        codes = torch.from_numpy(self._codes[plan.indices]).float()
+        pairs = torch.from_numpy(np.column_stack([np.arange(len(plan)), partner_rows(plan)]))
+        # Decoding is bound by memory, and this gathers, weighs and sums in one pass.
+        blends = F.embedding_bag(pairs, codes, mode="sum", per_sample_weights=torch.from_numpy(weights.T.copy()))
+        if self.span is None:
+            return torch.addcmul(torch.from_numpy(centre), blends, torch.from_numpy(self.steps), out=blends)
+        return torch.addmm(torch.from_numpy(centre), blends * torch.from_numpy(self.steps), self._span)
 
 
 def table_size(shape: Shape, bytes_an_entry: float) -> Size:
