@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from redistill.methods.group import Group
+from redistill.methods.passes import SHARED_LOSSES
 from redistill.methods.registry import Needs, register_loss
 from redistill.methods.teacher import RecoverTeacher
 from redistill.models.statistics import Moments
@@ -31,27 +32,49 @@ def _needs(settings: Recover, side: int) -> Needs:
 @register_loss("inversion", needs=_needs)
 def inversion(group: Group) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
     """cross-entropy + r_bn · Σ_layers (‖mean − wanted mean‖₂ + ‖variance − wanted variance‖₂) + priors"""
-    teacher = group.teacher
-    wanted = teacher.observed.running()
-    if group.settings.statistics == "class" and wanted.means:
-        wanted = teacher.remembered("class moments", group.classes, lambda: class_moments(group))
+    return shared_inversion([group])
+
+
+def shared_inversion(groups: Sequence[Group]) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
+    """For several groups, each term has a value for each group."""
+    teacher = groups[0].teacher
+    settings = groups[0].settings
+    targets = groups[0].targets
+    wanted = _wanted(groups[0])
+    if len(groups) > 1:
+        targets = torch.stack([group.targets for group in groups])
+        wanted = Moments.stacked([_wanted(group) for group in groups])
     terms = teacher.compiled(_terms)
-    return lambda views: terms(views, group.targets, wanted, teacher, group.settings)
+    return lambda views: terms(views, targets, wanted, teacher, settings)
+
+
+SHARED_LOSSES["inversion"] = shared_inversion
+
+
+def _wanted(group: Group) -> Moments:
+    running = group.teacher.observed.running()
+    if group.settings.statistics == "class" and running.means:
+        return group.teacher.remembered("class moments", group.classes, lambda: class_moments(group))
+    return running
 
 
 def _terms(
     views: torch.Tensor, targets: torch.Tensor, wanted: Moments, teacher: RecoverTeacher, settings: Recover
 ) -> dict[str, torch.Tensor]:
-    logits, seen = teacher.with_moments(views)
-    terms = {"cross_entropy": F.cross_entropy(logits, targets)}
+    """`targets` is [rows] or [groups, rows]. From here on, every function keeps a leading axis of groups."""
+    logits, seen = teacher.with_moments(views, targets.shape[:-1].numel())
+    entropies = F.cross_entropy(logits, targets.flatten(), reduction="none")
+    terms = {"cross_entropy": entropies.view_as(targets).mean(-1)}
     if seen.means and settings.r_bn == "auto":
         terms["statistics"] = _AUTO_WEIGHT * standardised_distance(seen, wanted, settings.first_bn_multiplier)
     elif seen.means:
         terms["statistics"] = settings.r_bn * statistics_distance(seen, wanted, settings.first_bn_multiplier)
+    if targets.ndim > 1:
+        views = views.unflatten(0, targets.shape)
     if settings.tv_l2:
         terms["total_variation"] = settings.tv_l2 * total_variation(views)
     if settings.l2_scale:
-        terms["l2"] = settings.l2_scale * torch.linalg.vector_norm(views, dim=(1, 2, 3)).mean()
+        terms["l2"] = settings.l2_scale * torch.linalg.vector_norm(views, dim=(-3, -2, -1)).mean(-1)
     return terms
 
 
@@ -59,10 +82,12 @@ def statistics_distance(seen: Moments, wanted: Moments, first_weight: float) -> 
     """The sum over layers of ‖mean − wanted mean‖₂ + ‖variance − wanted variance‖₂."""
 
     def norms(ones: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.stack([torch.linalg.vector_norm(one - other) for one, other in zip(ones, others, strict=True)])
+        return torch.stack(
+            [torch.linalg.vector_norm(one - other, dim=-1) for one, other in zip(ones, others, strict=True)]
+        )
 
     layers = norms(seen.means, wanted.means) + norms(seen.variances, wanted.variances)
-    return first_weight * layers[0] + layers[1:].sum()
+    return first_weight * layers[0] + layers[1:].sum(0)
 
 
 def standardised_distance(seen: Moments, wanted: Moments, first_weight: float) -> torch.Tensor:
@@ -72,10 +97,10 @@ def standardised_distance(seen: Moments, wanted: Moments, first_weight: float) -
     """
     layers = []
     for mean, variance, wanted_mean, wanted_variance in zip(*seen, *wanted, strict=True):
-        unit = wanted_variance + _VARIANCE_FLOOR * wanted_variance.mean() + 1e-12
-        of_means = torch.linalg.vector_norm((mean - wanted_mean) * unit.rsqrt())
-        of_variances = torch.linalg.vector_norm((variance - wanted_variance) / unit)
-        layers.append((of_means + of_variances) / len(mean) ** 0.5)
+        unit = wanted_variance + _VARIANCE_FLOOR * wanted_variance.mean(-1, keepdim=True) + 1e-12
+        of_means = torch.linalg.vector_norm((mean - wanted_mean) * unit.rsqrt(), dim=-1)
+        of_variances = torch.linalg.vector_norm((variance - wanted_variance) / unit, dim=-1)
+        layers.append((of_means + of_variances) / mean.shape[-1] ** 0.5)
     return (first_weight * layers[0] + sum(layers[1:])) / (first_weight + len(layers) - 1 or 1)
 
 
@@ -87,7 +112,7 @@ def total_variation(x: torch.Tensor) -> torch.Tensor:
         (x[..., 1:, :-1], x[..., :-1, 1:]),
         (x[..., :-1, :-1], x[..., 1:, 1:]),
     ]
-    return torch.stack([torch.linalg.vector_norm(one - other) for one, other in pairs]).sum()
+    return torch.stack([torch.linalg.vector_norm(one - other, dim=(-4, -3, -2, -1)) for one, other in pairs]).sum(0)
 
 
 @torch.no_grad()
@@ -96,9 +121,10 @@ def class_moments(group: Group) -> Moments:
     real = group.bench.real
     crops = real.centres(np.sort(real.shuffled(group.classes[0])))
     means, squares = [], []
-    for images in real.in_batches(crops, group.shape[-1], group.settings.batch_size):
-        seen = group.teacher.with_moments(images)[1]
-        share = len(images) / len(crops)
+    teacher = group.teacher
+    batches = real.in_batches(crops, group.shape[-1], group.settings.batch_size)
+    for rows, seen in teacher.in_passes(lambda images: (len(images), teacher.with_moments(images)[1]), batches):
+        share = rows / len(crops)
         mean = torch.cat(seen.means).double()
         means.append(share * mean)
         squares.append(share * (torch.cat(seen.variances) + mean.square()))
