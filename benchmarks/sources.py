@@ -1,7 +1,7 @@
 """The same images in each form that `data.train` may have: time to index and open them, reading rate, and memory.
 
-python benchmarks/sources.py    Each figure comes from a fresh process, after its imports. Times are CPU seconds, with
-                                the files in the page cache. Linux only.
+python benchmarks/sources.py    Each figure comes from a fresh process, after its imports. Times are CPU seconds.
+                                Linux only.
 
 The images are 32-pixel JPEGs of under 1 kB. They are quick to decode, so a form's own cost shows as much as it can.
 """
