@@ -16,6 +16,7 @@ from redistill.runtime.console import no_repeats, say, size_text
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
+from redistill.sources.split import Split
 from redistill.stages import origins
 from redistill.stages.order import read_products
 from redistill.stages.stage import Job, Stage, Work
@@ -30,11 +31,12 @@ def execute(
     overwrite: bool = False,
     dry_run: bool = False,
     runtime: Runtime | None = None,
+    split: Split | None = None,
 ) -> Decisions:
-    """Run those of the named stages that have work to do. Returns what was decided."""
+    """Run those of the named stages that have work to do. `split` spares reading the recipe's real images again."""
     runtime = runtime or Runtime.start(recipe.runtime)
     with runtime.tuned(), no_repeats(), explained():
-        decisions, consequences = plan_command(recipe, names, overwrite)
+        decisions, consequences = plan_command(recipe, names, overwrite, split)
         _announce(decisions, dry_run, runtime)
         if dry_run:
             return decisions
@@ -50,10 +52,10 @@ def execute(
     return decisions
 
 
-def plan_command(recipe: Recipe, names: Sequence[str], overwrite: bool) -> tuple[Decisions, Consequences]:
+def plan_command(recipe: Recipe, names: Sequence[str], overwrite: bool, split: Split | None = None) -> tuple[Decisions, Consequences]:
     """Every check that can be made before any work. It writes nothing."""
     check_places(recipe)
-    decisions = decide(recipe, names, overwrite)
+    decisions = decide(recipe, names, overwrite, split or Split(recipe.data, recipe.split_seed))
     check_writes(decisions)
     for _, job in decisions.jobs:
         folder = job.output.folder

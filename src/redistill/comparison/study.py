@@ -144,7 +144,8 @@ class Study:
         recipe = task.recipe.with_stated(Stated(task.recipe.stated.anywhere))
         try:
             own = runtime if recipe.runtime == runtime.settings else Runtime.start(recipe.runtime)
-            execute(recipe, [task.stage], self._overwrite, runtime=replace(own, ranks=Ranks(), watch=runtime.watch))
+            alone = replace(own, ranks=Ranks(), watch=runtime.watch)
+            execute(recipe, [task.stage], self._overwrite, runtime=alone, split=self._split(recipe))
         except Exception as error:
             if not go_on:
                 raise

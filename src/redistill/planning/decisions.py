@@ -39,9 +39,9 @@ class Decisions:
         return [(decision, decision.job) for decision in self.stages if decision.job]
 
 
-def decide(recipe: Recipe, names: Sequence[str], overwrite: bool) -> Decisions:
+def decide(recipe: Recipe, names: Sequence[str], overwrite: bool, split: Split) -> Decisions:
     stages = list(ORDER.values())[: max(map(list(ORDER).index, names)) + 1]
-    recipe, split = with_recorded_split(recipe, Split(recipe.data, recipe.split_seed), stages, names, overwrite)
+    recipe, split = with_recorded_split(recipe, split, stages, names, overwrite)
     products = Products(split)
     alone = len(names) == 1
     decisions = []

@@ -285,7 +285,8 @@ class Encoding(Section):
     codec: Literal["auto", "fp32", "fp16", "int8", "topk", "pca", "predicted"] = "auto"
     """How logits become bytes. auto is `fp16` if that meets the budget, and else `pca`."""
     bytes_per_view: Positive | None = None
-    """A budget for all that grows with the views, plans included."""
+    """A budget for all that grows with the views, plans included. `predicted` also counts its table, spread over
+    300 epochs."""
     max_mb: Positive | None = None
     """A budget for the whole folder."""
     temperature: Positive = 20.0

@@ -159,7 +159,7 @@ def _report_recognition(job: RecoverJob, runtime: Runtime) -> None:
     say(f"recover: the teacher gets {round(top1 * count / 100)} of {count} images right ({top1:.0f} %)")
     if top1 < (100 + 100 / len(columns)) / 2:
         remedy = "Raise recover.iterations, or change recover.lr."
-        if any("r_bn" in needs.keys for needs in job.needs):
+        if job.recipe.recover.r_bn != "auto" and any("r_bn" in needs.keys for needs in job.needs):
             remedy = (
                 f"The statistics may drown the class: recover.r_bn ({job.recipe.recover.r_bn}) must suit this "
                 "teacher's scale. Set recover.r_bn=auto or lower it, or raise recover.iterations."

@@ -13,7 +13,7 @@ from redistill.methods.teacher import RecoverTeacher
 from redistill.models.statistics import Moments
 from redistill.recipe.schema import Recover
 
-_AUTO_WEIGHT = 10.0
+_AUTO_WEIGHT = 2.0
 _VARIANCE_FLOOR = 1e-3  # As a share of the layer's mean, so that a dead channel does not outweigh the others.
 _KEYS = ("r_bn", "first_bn_multiplier", "tv_l2", "l2_scale", "statistics")
 
