@@ -308,4 +308,4 @@ def test_openmp_hears_of_the_spin_limit_before_torch_starts_it(monkeypatch):
     printed = wait(start("-m", "redistill", "verify", "nowhere", OMP_DISPLAY_ENV="verbose"), 2)
     if "GOMP_SPINCOUNT" not in printed:
         pytest.skip("this torch does not use GNU OpenMP")
-    assert "GOMP_SPINCOUNT = '2000'" in printed
+    assert "GOMP_SPINCOUNT = '10000'" in printed

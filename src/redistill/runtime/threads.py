@@ -2,11 +2,11 @@
 
 import os
 
-_SPINS = 2000
+_SPINS = 10_000  # Fewer put threads to sleep between a small network's operators, which slows an idle machine.
 
 
 def limit_spinning() -> None:
-    """Let a waiting thread sleep after about 0.1 ms, unless the user has chosen otherwise.
+    """Let a waiting thread sleep within a millisecond, unless the user has chosen otherwise.
 
     By default it spins 300,000 times. On a shared machine, that keeps the thread it waits for off the core.
     """
