@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
@@ -49,7 +51,7 @@ def _memory(field: str, device: torch.device) -> int:
     return 0
 
 
-def _run(way: Step, device: torch.device) -> tuple[float, int]:
+def _run(way: Step, device: torch.device, clock: Callable[[], float]) -> tuple[float, int]:
     """Seconds, and how far memory rose above where it began."""
     if device.type == "cuda":
         torch.cuda.synchronize()
@@ -57,11 +59,11 @@ def _run(way: Step, device: torch.device) -> tuple[float, int]:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     before = _memory("VmRSS", device)
-    start = time.perf_counter()
+    start = clock()
     way()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - start, _memory("VmHWM", device) - before
+    return clock() - start, _memory("VmHWM", device) - before
 
 
 def ways_of(bench: Bench, stage: str) -> dict[str, Step]:
@@ -72,27 +74,29 @@ def ways_of(bench: Bench, stage: str) -> dict[str, Step]:
     return getattr(bench, stage)()
 
 
-def measure(bench: Bench, stage: str, rounds: int) -> dict:
+def measure(bench: Bench, stage: str, rounds: int, clock: Callable[[], float]) -> dict:
     ways = ways_of(bench, stage)
     device, steps = bench.device, bench.case.steps
+    run = partial(_run, device=device, clock=clock)
     theirs = [name for name in ways if name.endswith("baseline")]
     others = [name for name in ways if name not in theirs]
     threads = torch.get_num_threads()
     repeats = 10 if stage == "replay" else 1
     torch.set_num_threads(1 if stage == "replay" else threads)
     torch.backends.cudnn.benchmark = True  # Upstream sets it too.
-    first = {name: _run(way, device)[0] for name, way in ways.items()}
+    first = {name: run(way)[0] for name, way in ways.items()}
     times, peaks = defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         hardware.keep_freed_memory(False)
         for name in theirs * repeats:
-            seconds, peak = _run(ways[name], device)
+            seconds, peak = run(ways[name])
             times[name].append(seconds / steps)
             peaks[name].append(peak)
+        hardware.keep_freed_memory(False)  # Or ours would reuse what the baseline freed, and seem to need none.
         with bench.runtime.tuned():  # The process as a stage sets it up. The baseline has the defaults.
-            peaks["ours"].append(_run(ways["ours"], device)[1])  # This also fills the allocator's pool.
+            peaks["ours"].append(run(ways["ours"])[1])  # This also fills the allocator's pool.
             for name in others * repeats:
-                times[name].append(_run(ways[name], device)[0] / steps)
+                times[name].append(run(ways[name])[0] / steps)
     torch.set_num_threads(threads)
     if compiled := times.pop("compiled_floor", None):
         times["floor"] = min(times["floor"], compiled, key=statistics.median)
@@ -153,6 +157,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--precisions", nargs="+", choices=["fp32", "bf16", "fp16"], help="default: fp32 on a CPU, and auto's"
     )
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; use it with OMP_NUM_THREADS=1")
     parser.add_argument("--no-commands", action="store_true", help="leave out the real commands")
     parser.add_argument("--profile", action="store_true", help="print where our time goes, in place of the rows")
     return parser.parse_args()
@@ -162,6 +167,8 @@ def main() -> None:
     arguments = parse()
     runtime = Runtime.start(RuntimeSettings())
     machine = f"{hardware.describe(runtime.device)}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    if arguments.cpu_time:
+        machine += ", CPU time"
     print(machine)
     if not arguments.profile:
         print("Milliseconds a batch: median ± interquartile range. The baseline is at our precision.\n")
@@ -170,6 +177,7 @@ def main() -> None:
     cases = [case for case in CASES[runtime.device.type] if case.model in arguments.models]
     if arguments.batch:
         cases = [replace(case, recover_rows=arguments.batch, rows=arguments.batch) for case in cases]
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     rows = []
     for precision in dict.fromkeys(arguments.precisions or usual):
         for case in cases:
@@ -181,7 +189,7 @@ def main() -> None:
                     if arguments.profile:
                         print(profile(bench, stage), flush=True)
                         continue
-                    row = measure(bench, stage, max(2, arguments.rounds))
+                    row = measure(bench, stage, max(2, arguments.rounds), clock)
                     if stage != "replay" and not arguments.no_commands:
                         row |= bench.command(stage)
                     rows.append(row)
