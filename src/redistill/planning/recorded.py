@@ -35,6 +35,9 @@ def with_recorded_split(
 ) -> tuple[Recipe, Split]:
     """Hold out the images that were held out when the teacher and the images were made."""
     origins = origin_of_weights(recipe.teacher.weights)
+    with suppress(RedistillError):
+        if origins and not split.holds_out:  # Then no held-out image could be one that this teacher has seen.
+            origins = []
     for stage in stages:
         folder = recipe.folder(stage.name)
         for origin in origins_of(manifest.spec, folder) if (manifest := used_manifest(recipe, stage)) else []:
