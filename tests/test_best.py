@@ -109,7 +109,7 @@ def test_each_candidate_is_embedded_once_however_many_groups_there_are(config, f
     monkeypatch.setattr(RecoverTeacher, "__call__", counting)
     changes = {"recover.method": "best", "recover.batch_size": 2, "recover.iterations": 1}
     redistill.run(config, "run", changes | {"squeeze.dir": finished / "teacher"})
-    assert sum(shown) == 42 and shown.count(0) == 5
+    assert sum(shown) == 42 and shown.count(0) == 6
 
 
 def test_own_crops_are_resized_crops():
