@@ -78,6 +78,11 @@ def test_each_codec_takes_the_bits_it_says_and_decodes_from_its_file(name, most_
     assert signal_lost(views, decoded, 20) <= most_lost
 
 
+def test_fp16_rounds_as_numpy_does():
+    values = logits(50) * np.logspace(-9, 3, 200, dtype=np.float32)
+    assert fitted(codec="fp16").codec.encode(plan_of(values), values) == values.astype("<f2").tobytes()
+
+
 @pytest.mark.parametrize("k", [1, 5])
 @pytest.mark.parametrize("spread", [True, False])
 def test_topk_gives_fkds_labels(k, spread):

@@ -43,6 +43,9 @@ class Fp16(Fp32):
     name = "fp16"
     dtype = "<f2"
 
+    def encode_rows(self, logits: np.ndarray) -> bytes:
+        return torch.tensor(logits).half().numpy().tobytes()  # It rounds as NumPy does, many times faster.
+
 
 def _to_bytes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's least value and step, as float16 [rows, 2], and the row in those steps, as uint8."""
