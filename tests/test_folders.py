@@ -318,6 +318,6 @@ def test_one_folder_of_two_unequal_classes_is_enough(cli, tmp_path):
     assert (report.val_images, report.top5) == (3, 100)
 
 
-def test_validation_is_never_held_out_of_the_folder_that_the_student_trains_on(cli, config, data):
+def test_the_student_never_trains_on_what_is_held_out_of_its_own_folder(cli, config, data):
     printed = cli("run", "--config", config, *sets({"data.val": None, "recover.dir": data / "train"}))
-    assert "student gets no score" in printed and "student accuracy" not in printed
+    assert "4 epochs of 39 images" in printed and "on 3 validation images" in printed
