@@ -25,6 +25,8 @@ from redistill.sources.folder import FolderSource
 from redistill.store.report import Report
 from redistill.training.validation import Validation
 
+RECIPE = str(Path(__file__).with_name("cifar100-bytes.yaml"))
+
 CLASSES = 100
 UPSTREAM_BYTES_A_VIEW = (
     2 * CLASSES + 25
@@ -36,7 +38,7 @@ CATALOG_MB = 0.054  # Of SMALL_IPC images a class. It does not grow with the vie
 class Case(NamedTuple):
     series: str
     changes: dict
-    """To the recipe `cifar100-bytes`."""
+    """To `RECIPE`."""
 
 
 def cases(epochs: int) -> dict[str, Case]:
@@ -56,7 +58,7 @@ def cases(epochs: int) -> dict[str, Case]:
         "fp16": Case("10 images a class, soft labels", small | fp16),
         "fiftieth": Case("10 images a class, soft labels", small | fiftieth),
         "hard": Case("baseline: 13 images a class, hard labels", hard),
-        "recipe": Case("cifar100-bytes", {}),
+        "recipe": Case(RECIPE, {}),
     }
 
 
@@ -69,7 +71,7 @@ def teacher_top1(weights: Path, test: Path, report: Report) -> float:
     model = build_model("conv3", CLASSES, 3, report.image_size)
     model.load_state_dict(load_file(weights))
     preprocessing = Preprocessing(image_size=report.image_size, mean=report.mean, std=report.std)
-    runtime = Runtime.start(load_recipe("cifar100-bytes").runtime)
+    runtime = Runtime.start(load_recipe(RECIPE).runtime)
     return Validation(FolderSource(test), preprocessing, report.val_crop, 0, runtime)(
         model.to(runtime.device).eval()
     ).top1
@@ -110,7 +112,7 @@ def main() -> None:
         run_dir = arguments.out / name
         settings = {**data, "teacher.weights": str(weights), "train.val_every": 1000, **case.changes}
         with redirect_stdout(sys.stderr):
-            report = redistill.run("cifar100-bytes", run_dir, settings)
+            report = redistill.run(RECIPE, run_dir, settings)
         images = folder_bytes(run_dir / "images") / 1e3
         labels = folder_bytes(run_dir / "labels") / 1e3
         each = (images + labels) / CLASSES

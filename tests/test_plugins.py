@@ -1,10 +1,13 @@
 """A user's own starts, losses and methods."""
 
+import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import CLASSES, ROOT, contents, logged, pixels_of, plain_teacher, sets, start, student, torchrun, wait
 
 import redistill
@@ -190,3 +193,15 @@ def test_built_in_names_are_taken_and_a_presets_keys_are_checked():
             register()
     with pytest.raises(RedistillError, match="The nearest is start"):
         redistill.register_method("mine", strat="real")
+
+
+def test_the_manuals_start_and_student_loss_work_as_they_are_printed(cli, config, finished, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+    (tmp_path / "from_the_manual.py").write_text("\n".join(blocks[:3]))
+    changes = {"recover.start": "blend", "recover.optimise": False, "recover.options.images": 14}
+    changes |= {"train.loss": "huber", "train.options.delta": 2, "squeeze.dir": finished / "teacher"}
+    cli("run", "--config", config, "--run-dir", "run", "--plugin", "from_the_manual.py", *sets(changes))
+    blend = np.asarray(Image.open(tmp_path / "run/images/bee/class001_id000.png"), float)
+    real = np.mean([Image.open(path) for path in (config.parent / "train/bee").iterdir()], axis=0)
+    losses = logged(tmp_path / "run", "train")
+    assert np.abs(blend - real).max() <= 0.51 and losses[-1] < losses[0]

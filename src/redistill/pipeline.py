@@ -52,7 +52,9 @@ def execute(
     return decisions
 
 
-def plan_command(recipe: Recipe, names: Sequence[str], overwrite: bool, split: Split | None = None) -> tuple[Decisions, Consequences]:
+def plan_command(
+    recipe: Recipe, names: Sequence[str], overwrite: bool, split: Split | None = None
+) -> tuple[Decisions, Consequences]:
     """Every check that can be made before any work. It writes nothing."""
     check_places(recipe)
     decisions = decide(recipe, names, overwrite, split or Split(recipe.data, recipe.split_seed))
