@@ -50,18 +50,17 @@ def main():
     out = options.out / options.data
 
     settings = {"data.train": options.train, "data.val": options.val, "runtime.device": "cpu"}
-    ipcs = [1]
+    grid = {"train.model": STUDENTS}
     if options.data == "cifar100":
         settings["data.train"] = linked_subset(options.train, out / "train", CIFAR_TRAINING_IMAGES)
         settings["data.val"] = linked_subset(options.val, out / "val")
-        settings["data.image_size"] = 56
-        ipcs = [1, 5]
+        settings |= {"data.image_size": 56, "recover.iterations": 50}
+        grid = {"recover.ipc": [1, 5], "recover.optimise": [True, False], **grid}
 
     cpu_seconds, seconds = time.process_time(), time.perf_counter()
     redistill.run("photos", out / "first", settings)
     cpu_seconds, seconds = time.process_time() - cpu_seconds, time.perf_counter() - seconds
 
-    grid = {"recover.ipc": ipcs, "recover.optimise": [True, False], "train.model": STUDENTS}
     results = redistill.compare(
         "photos", grid, options.seeds, out=out / "table", run_dir=out / "first", overrides=settings
     )
