@@ -72,6 +72,7 @@ def in_a(command, *settings):
         (in_a("relabel", "teacher.model=conv3"), 'teacher.model is "conv3", but A/teacher was made with "convnet"'),
         (in_a("relabel", "recover.method=rded"), 'recover.method is "rded", but A/images was made with "random"'),
         (in_a("train", "squeeze.lr=1"), "squeeze.lr is 1.0, but A/teacher was made with 0.01"),
+        (in_a("train", "squeeze.dir=val", "seed=1", "--overwrite"), "holds no finished teacher, but this run's"),
         (in_a("train", "data.train=val"), "uses A/teacher as it is"),
         (in_a("train", "teacher.weights=A/student/model.safetensors"), "uses A/images as it is"),
         (new_run("recover.method=rded", "recover.tiles=16", "data.image_size=8"), "recover.tiles is 16"),

@@ -44,7 +44,7 @@ def define(path, text):
 
 
 def test_the_example_resumes_on_two_ranks_with_the_images_of_one(run, config, finished, tmp_path):
-    define(tmp_path / "copy.py", EXAMPLE.read_text())
+    define(tmp_path / "mine.py", EXAMPLE.read_text())
     changes = {"recover.method": "feature_mean", "recover.options.weight": 2, "runtime.checkpoint_seconds": 0}
     run("whole", changes)
     command = ["-m", "redistill", "run", "--config", config, "--run-dir", "run", "--plugin", EXAMPLE]
@@ -55,7 +55,7 @@ def test_the_example_resumes_on_two_ranks_with_the_images_of_one(run, config, fi
 
 
 def test_the_examples_loss_is_its_formula_and_falls(run, data, finished, tmp_path):
-    define(tmp_path / "copy.py", EXAMPLE.read_text())
+    define(tmp_path / "mine.py", EXAMPLE.read_text())
     run("start", {"recover.method": "random", "recover.ipc": 1})
     changes = {"recover.start": "real", "recover.loss": "feature_mean", "recover.options": {"weight": 3}}
     run("run", changes | WHOLE_VIEWS | {"recover.ipc": 1, "recover.lr": 0.02})
@@ -100,9 +100,9 @@ def test_editing_a_plugin_or_what_it_calls_makes_its_run_stale(run, tmp_path, ca
 
 
 def test_the_example_is_stale_once_edited(run, tmp_path):
-    define(tmp_path / "copy.py", EXAMPLE.read_text())
+    define(tmp_path / "mine.py", EXAMPLE.read_text())
     run("run", {"recover.method": "feature_mean"})
-    define(tmp_path / "copy.py", EXAMPLE.read_text().replace(".square()", ".abs()"))
+    define(tmp_path / "mine.py", EXAMPLE.read_text().replace(".square()", ".abs()"))
     with pytest.raises(RedistillError, match="the code of feature_mean"):
         run("run", {"recover.method": "feature_mean"})
 
@@ -179,7 +179,7 @@ def test_a_student_loss_with_options_equals_the_built_in_one(run, finished, tmp_
 
 
 def test_a_plugins_run_is_used_and_moved_without_the_plugin(run, cli, refused, tmp_path):
-    define(tmp_path / "copy.py", EXAMPLE.read_text())
+    define(tmp_path / "mine.py", EXAMPLE.read_text())
     run("run", {"recover.method": "feature_mean", "recover.options.weight": "2"})
     del METHODS["feature_mean"], LOSSES.parts["feature_mean"]
     shutil.move("run", "moved")

@@ -44,8 +44,8 @@ def consequences_of(decisions: Decisions) -> Consequences:
         if at_home:
             found.recipes[own_file] = _with_later_stages(decisions, at_home[-1], saved, found.stale)
         for decision in running:
-            if decision not in at_home:
-                folder = recipe.folder(decision.stage.name)
+            folder = recipe.folder(decision.stage.name)
+            if decision not in at_home and not is_same(folder, recipe.run_dir):
                 found.recipes[folder / SAVED_NAME] = _from_anywhere(recipe, folder)
         _tell_of_later_settings(decisions, saved, found)
 
@@ -74,6 +74,13 @@ def _check_kept_stages(decisions: Decisions, saved: Recipe, must_agree: bool) ->
     keys = [key for key in now if key.startswith(_INPUT_KEYS) and now[key] != then[key]]
     for decision in decisions.stages if keys else []:
         stage, folder = decision.stage, recipe.folder(decision.stage.name)
+        is_used = decision.output is None and stage.is_read(recipe)
+        is_elsewhere = not is_same(folder, saved.folder(stage.name)) and is_output(saved.folder(stage.name))
+        if must_agree and is_used and is_elsewhere and decision.after == decision.before:
+            raise RedistillError(
+                f"{stage.name}.dir is {folder}, which holds no finished {STAGES[stage.name]}, but this run's is in "
+                f"{saved.folder(stage.name)}. Leave the setting out."
+            )
         if decision.output or not used_manifest(recipe, stage) or not _is_own(folder, recipe.run_dir):
             continue
         differences = []

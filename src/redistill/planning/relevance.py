@@ -19,8 +19,8 @@ from redistill.training.losses import chosen_loss
 Idle = tuple[str, list[str]]
 """A reason, and the keys that have no effect for it."""
 
-_OF_THE_LOOP = """iterations batch_size lr lr_scale loss views crop_scale own_crop_scale flip jitter curriculum milestone
-rounds residual levels"""
+_OF_THE_LOOP = """iterations batch_size lr lr_scale loss views crop_scale own_crop_scale flip jitter curriculum
+milestone rounds residual levels"""
 
 
 def tell_of_idle_keys(decisions: Decisions) -> None:
