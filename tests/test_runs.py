@@ -86,7 +86,7 @@ def test_other_settings_are_refused_and_overwrite_redoes_only_what_is_ours(cli, 
     assert contents(run_dir) == before
     printed = cli("run", "--run-dir", run_dir, "--set", "recover.format=jpeg", "--overwrite")
     assert printed.count("will redo") == 3 and written_at(run_dir / "teacher") == teacher
-    assert list(contents(run_dir).values()).count(b"mine") == 3 and not contents(run_dir, "*.png")
+    assert list(contents(run_dir).values()).count(b"mine") == 3 and not contents(run_dir / "images", "*.png")
 
 
 def test_changed_real_images_make_the_teacher_stale(refused, data, run_dir, tmp_path):
@@ -287,7 +287,8 @@ def test_a_disk_that_fills_stops_cleanly_and_the_run_resumes(
 @pytest.mark.parametrize("stage", ["train", "recover"])
 def test_a_nan_stops_the_run_and_names_the_settings(refused, run_dir, stage):
     changes = {"train.lr": 1e12, "train.optimizer": "sgd", "recover.r_bn": 1e38, "runtime.checkpoint_seconds": 0}
-    message = refused(stage, "--run-dir", run_dir, "--overwrite", *sets(changes))
+    own = {key: value for key, value in changes.items() if key.startswith((stage, "runtime"))}
+    message = refused(stage, "--run-dir", run_dir, "--overwrite", *sets(own))
     assert "NaN or infinite" in message and f"{stage}.lr" in message
     if stage == "train":
         (checkpoint,) = (run_dir / "student").glob(".checkpoint*")

@@ -10,6 +10,10 @@ from redistill.models.folding import Norm, find_norms
 from redistill.models.registry import logits_of
 
 
+# Compiled by torch 2.11, this file's autograd functions give wrong gradients. 2.14 is the first that we saw right.
+_COMPILES_OUR_GRADIENTS = torch.__version__ >= "2.14"
+
+
 class Moments(NamedTuple):
     """For the layers in the order in which they run. The variance is the biased one.
 
@@ -58,6 +62,16 @@ def _affine(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, constants
     if torch.compiler.is_compiling():
         return (x * _per_channel(scale, x) + _per_channel(shift, x)).to(x.dtype)
     return torch.batch_norm(x, scale, shift, constants.zeros, constants.ones, False, 0.0, 1e-30, False)
+
+
+def _plain_norm_with_moments(x: torch.Tensor, groups: int, constants: _Constants) -> tuple[torch.Tensor, ...]:
+    """What the two functions below compute, left to autograd."""
+    if groups == 1:
+        mean, variance = _moments(x, constants)
+    else:
+        of_groups = [_moments(rows, constants) for rows in x.chunk(groups)]
+        mean, variance = (torch.stack(values) for values in zip(*of_groups, strict=True))
+    return _affine(x, constants.scale, constants.shift, constants), mean, variance
 
 
 class _NormWithMoments(torch.autograd.Function):
@@ -135,7 +149,9 @@ class _Tap(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         constants = [getattr(self, name) for name in _Constants._fields]
-        if self.groups == 1:
+        if torch.compiler.is_compiling() and not _COMPILES_OUR_GRADIENTS:
+            normalised, mean, variance = _plain_norm_with_moments(x, self.groups, _Constants(*constants))
+        elif self.groups == 1:
             normalised, mean, variance = _NormWithMoments.apply(x, *constants)
         else:
             normalised, mean, variance = _NormWithGroupMoments.apply(x, self.groups, *constants)

@@ -153,9 +153,9 @@ class SqueezedTeacher(TeacherInfo):
         return weights.restore(self.card.model, state, *self._shape, str(self._folder / MODEL))
 
     def _main_for_checks(self) -> nn.Module:
-        if family(self.card.model) == "hf" and (manifest := read_manifest(self._folder / MANIFEST)):
-            if manifest.spec.identity == self._spec.identity:  # It is stored, and its hf/FOLDER may have gone.
-                return self._load_main()
+        manifest = read_manifest(self._folder / MANIFEST) if family(self.card.model) == "hf" else None
+        if manifest and manifest.spec.identity == self._spec.identity:  # It is stored, and its hf/FOLDER may have gone.
+            return self._load_main()
         return build_model(self.card.model, *self._shape)
 
 
