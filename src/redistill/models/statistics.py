@@ -9,7 +9,6 @@ from torch import nn
 from redistill.models.folding import Norm, find_norms
 from redistill.models.registry import logits_of
 
-
 # Compiled by torch 2.11, this file's autograd functions give wrong gradients. 2.14 is the first that we saw right.
 _COMPILES_OUR_GRADIENTS = torch.__version__ >= "2.14"
 
