@@ -140,7 +140,6 @@ def serving(monkeypatch, folder):
     hub = Hub()
     settings = {
         "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",  # For older clients.
         "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(folder / "hub"),
         "HF_TOKEN_PATH": str(folder / "token"),
@@ -149,6 +148,8 @@ def serving(monkeypatch, folder):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    template = "HUGGINGFACE_CO_URL_TEMPLATE"  # Clients before 1.0 download from their own copy of it.
+    monkeypatch.setattr(file_download, template, settings[template], raising=False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("REDISTILL_CACHE", str(folder / "redistill"))
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda seconds: None))  # Between retries.

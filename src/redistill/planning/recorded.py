@@ -40,12 +40,12 @@ def with_recorded_split(
             origins = []
     for stage in stages:
         folder = recipe.folder(stage.name)
-        for origin in origins_of(manifest.spec, folder) if (manifest := used_manifest(recipe, stage)) else []:
+        for own in origins_of(manifest.spec, folder) if (manifest := used_manifest(recipe, stage)) else []:
             may_be_redone = overwrite and not other_owner(folder, recipe.run_dir)
-            same_draw = (origin.holdout, origin.seed) == (recipe.data.holdout, recipe.split_seed)
+            same_draw = (own.holdout, own.seed) == (recipe.data.holdout, recipe.split_seed)
             # A stage that was asked for with another draw is stale, and is refused or redone as such.
             if stage.name not in names or (same_draw and not may_be_redone):
-                origins.append(origin)
+                origins.append(own)
     origin = next((origin for origin in reversed(origins) if origin.holdout and _is_of(origin, split)), None)
     if origin is None:
         return recipe, split

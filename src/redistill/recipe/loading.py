@@ -68,7 +68,7 @@ def load_recipe(
 
 def layer(pairs: Iterable[tuple[str, Any]], origin: str) -> Layer:
     """Dotted keys, or whole sections as mappings, that come from one place."""
-    found = {}
+    found: Layer = {}
     for key, value in pairs:
         if isinstance(value, Mapping) and _options_key(key) is None:
             found |= {f"{key}.{name}": Entry(member, origin) for name, member in value.items()}
@@ -151,8 +151,8 @@ def _implied(given: Layer) -> Layer:
         implied |= {key: Entry(None, seed.origin) for key in _OWN_SEEDS}
     if train := given.get("data.train"):
         implied["data.name"] = Entry(None, train.origin)
-    if (name := given.get("data.name")) and name.value not in _BLANK:
-        implied |= {key: Entry(None, name.origin) for key in ("data.train", "data.val")}
+    if (named := given.get("data.name")) and named.value not in _BLANK:
+        implied |= {key: Entry(None, named.origin) for key in ("data.train", "data.val")}
     return implied
 
 

@@ -74,7 +74,10 @@ class TeacherInfo(ABC):
 
     def loaders(self) -> list[Callable[[], nn.Module]]:
         """For each network, a function that gives a new copy on the CPU."""
-        loaders = [self._load_main, *(partial(self._load, network) for network in self.ensemble)]
+        loaders: list[Callable[[], nn.Module]] = [
+            self._load_main,
+            *(partial(self._load, network) for network in self.ensemble),
+        ]
         return [partial(_without_drawing, load) for load in loaders]
 
     def load(self) -> list[nn.Module]:

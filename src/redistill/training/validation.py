@@ -46,7 +46,9 @@ class Scores:
             return None
         counts = np.bincount(self.targets)
         hits = np.bincount(self.targets, self.predictions == self.targets)
-        return {self.classes[at]: round(float(100 * hits[at] / counts[at]), 4) for at in np.flatnonzero(counts)}
+        return {
+            self.classes[at]: round(float(100 * hits[at] / counts[at]), 4) for at in np.flatnonzero(counts).tolist()
+        }
 
     @property
     def balanced_top1(self) -> float | None:

@@ -94,7 +94,7 @@ class Fitted(NamedTuple):
 
 def _flattened(part: Any, prefix: str = "") -> dict[str, Any]:
     """A dataclass's fields by name. Those of a dataclass inside it are named `outer.inner`."""
-    values = {}
+    values: dict[str, Any] = {}
     for field in fields(part):
         value = getattr(part, field.name)
         if is_dataclass(value):

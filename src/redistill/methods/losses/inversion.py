@@ -67,7 +67,7 @@ def _terms(
     terms = {"cross_entropy": entropies.view_as(targets).mean(-1)}
     if seen.means and settings.r_bn == "auto":
         terms["statistics"] = _AUTO_WEIGHT * standardised_distance(seen, wanted, settings.first_bn_multiplier)
-    elif seen.means:
+    elif seen.means and settings.r_bn != "auto":
         terms["statistics"] = settings.r_bn * statistics_distance(seen, wanted, settings.first_bn_multiplier)
     if targets.ndim > 1:
         views = views.unflatten(0, targets.shape)
