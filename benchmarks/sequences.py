@@ -28,6 +28,8 @@ def main() -> int:
             except AssertionError as error:
                 failures += 1
                 print(f"FAILED {error}", flush=True)
+            if (seed + 1) % 10 == 0:
+                print(f"up to sequence {seed}: {dict(player.outcomes)}", flush=True)
     print(f"{arguments.count - failures} of {arguments.count} sequences held. Commands: {dict(player.outcomes)}")
     return int(failures > 0)
 

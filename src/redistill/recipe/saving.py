@@ -34,6 +34,8 @@ def may_replace(path: Path) -> bool:
     if not has_our_header(path):
         return False
     body = path.read_text("utf-8", errors="replace").partition("\n")[2]
+    if "#" not in body:
+        return True
     try:
         in_values = sum(token.value.count("#") for token in yaml.scan(body) if isinstance(token, yaml.ScalarToken))
     except yaml.YAMLError:
