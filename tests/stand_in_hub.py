@@ -7,6 +7,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
@@ -132,6 +133,11 @@ class Handler(BaseHTTPRequestHandler):
                 del repository.files[value["path"]]
         commit = commit_of(repository)
         self.answer(200, {"commitOid": commit, "commitUrl": f"{self.server.url}/datasets/a/b/commit/{commit}"})
+
+
+def reconnects():
+    """Whether the client takes up a dropped download by itself. An older one stops, and the same command goes on."""
+    return tuple(map(int, version("huggingface_hub").split(".")[:2])) >= (2, 8)
 
 
 @contextmanager

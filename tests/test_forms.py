@@ -24,6 +24,7 @@ from forms import (
     write_zip,
 )
 from PIL import Image
+from stand_in_hub import reconnects
 from support import CLASSES, flip_byte, make_images, student
 from torch.utils.data import DataLoader
 
@@ -463,14 +464,14 @@ def tables_of(data, tmp_path, folder):
 
 def test_a_hub_data_set_gives_the_same_student_and_is_fetched_once(hub, config, data, finished, tmp_path):
     hub.add("me/insects", {"README.md": b"", **tables_of(data, tmp_path, "data")}, private=True)
-    hub.drops["train-00001"] = 1
+    hub.drops["train-00001"] = dropped = int(reconnects())
     report = redistill.run(config, "run", {"data.train": "hf://datasets/me/insects", "data.val": None})
     torch.testing.assert_close(student(tmp_path / "run"), student(finished), rtol=0, atol=0)
-    assert report.val_images == 15 and len(hub.downloads) == 3 + 3 + 1
+    assert report.val_images == 15 and len(hub.downloads) == 3 + 3 + dropped
     assert "hf://datasets/me/insects" in (tmp_path / "run/recipe.yaml").read_text()
     hub.drops["/api/"] = 99
     assert_holds(opened("hf://datasets/me/insects"), data / "train")
-    assert len(hub.downloads) == 7
+    assert len(hub.downloads) == 6 + dropped
 
 
 def test_a_hub_that_refuses_or_drops_is_named_and_finished_files_are_kept(hub, data, tmp_path, monkeypatch):
