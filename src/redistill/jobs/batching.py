@@ -20,19 +20,23 @@ from redistill.sources.source import Source
 S = TypeVar("S", bound=Source)
 
 
-def planner_for(recipe: Recipe, images: int, model_info: ModelInfo, mosaic: int = 1) -> planner.RandomPlanner:
-    settings = recipe.relabel
-    if settings.within_tiles == 1:
-        settings = settings.model_copy(update={"within_tiles": mosaic})
+def cropped_tiles(recipe: Recipe, images: ImagesInfo) -> int:
+    """The tiles along an image's side that a crop stays within: `relabel.within_tiles`, or else recover's mosaic."""
+    within = recipe.relabel.within_tiles
+    return within if within > 1 else images.mosaic
+
+
+def planner_for(recipe: Recipe, images: ImagesInfo, model_info: ModelInfo) -> planner.RandomPlanner:
+    settings = recipe.relabel.model_copy(update={"within_tiles": cropped_tiles(recipe, images)})
     group = settings.teacher_group if settings.teacher_mode == "train" else None
     image_size = model_info.preprocessing.image_size
-    return planner.RandomPlanner(images, settings, image_size, recipe.seed_of("relabel"), "relabel", group or 0)
+    return planner.RandomPlanner(images.count, settings, image_size, recipe.seed_of("relabel"), "relabel", group or 0)
 
 
 def layout_for(recipe: Recipe, model_info: ModelInfo, images: ImagesInfo) -> Layout:
     settings = recipe.relabel
     classes, present = images.classes_for(model_info)
-    plans = planner_for(recipe, images.count, model_info, images.mosaic)
+    plans = planner_for(recipe, images, model_info)
     return Layout(
         teacher=model_info.model_copy(update={"classes": classes}),
         columns=tuple(range(len(classes.names)) if settings.all_logits else sorted(set(present))),
@@ -56,7 +60,7 @@ def planned_views(
     model_info = layout.model_info
     source = in_columns(images.open(), model_info.classes, layout.columns)
     cache = ImageCache(source, model_info.preprocessing.channels, capacity_bytes(recipe.data.cache_mb))
-    plans = planner_for(recipe, len(source), model_info, images.mosaic)
+    plans = planner_for(recipe, images, model_info)
     return Views(cache, source.targets, plans, model_info.preprocessing, device, part)
 
 

@@ -14,7 +14,7 @@ from redistill.batches.cache import capacity_bytes
 from redistill.batches.planner import share_of
 from redistill.batches.views import Batch, labelled_images, stored_views
 from redistill.errors import RedistillError, listed
-from redistill.jobs.batching import labeller_for
+from redistill.jobs.batching import cropped_tiles, labeller_for
 from redistill.jobs.images import PlannedImages
 from redistill.jobs.job import Products
 from redistill.jobs.networks import choose_preprocessing, initial_weights
@@ -184,8 +184,7 @@ class OwnLabels(HardLabels):
 
     @property
     def _across(self) -> int:
-        within = self._recipe.relabel.within_tiles
-        return within if within > 1 else self._inputs.require_images(self._recipe).mosaic
+        return cropped_tiles(self._recipe, self._inputs.require_images(self._recipe))
 
     def check(self) -> float:
         super().check()

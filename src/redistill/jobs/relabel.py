@@ -136,7 +136,7 @@ def plan(recipe: Recipe, inputs: Products) -> RelabelJob:
         )
     has_budget = bool(settings.bytes_per_view or settings.max_mb)  # Only a budget is worth opening every image for.
     longest, name_bytes = images.extremes(layout.model_info.preprocessing.image_size, exact=has_budget)
-    plan_bytes = layout.epochs * planner_for(recipe, layout.images, layout.model_info).most_bytes(longest)
+    plan_bytes = layout.epochs * planner_for(recipe, images, layout.model_info).most_bytes(longest)
     codec = choose_codec(settings, output.spec, layout, plan_bytes, catalog_bytes(layout.images, name_bytes))
 
     views = layout.views * layout.epochs

@@ -16,9 +16,14 @@ def _block(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
+def convnet_widths(image_size: int) -> list[int]:
+    """The channels at each resolution: three up to 32 px, and one more for each doubling of the image size."""
+    return [16, 32, 64] + [128] * max(0, (image_size - 1).bit_length() - 5)
+
+
 def convnet(num_classes: int, channels: int, image_size: int) -> nn.Module:
-    """Four BatchNorm layers at 32 px, and one more for each doubling of the image size."""
-    widths = [16, 32, 64] + [128] * max(0, (image_size - 1).bit_length() - 5)
+    """A convolution with BatchNorm at each resolution, and a second at the last."""
+    widths = convnet_widths(image_size)
     layers: list[nn.Module] = []
     for inputs, outputs in zip([channels, *widths], widths, strict=False):
         if layers:

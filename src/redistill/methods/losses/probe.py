@@ -29,7 +29,7 @@ from redistill.errors import RedistillError
 from redistill.methods.group import Group
 from redistill.methods.real_images import resized
 from redistill.methods.registry import Needs, register_loss
-from redistill.models.convnets import InstanceNorm
+from redistill.models.convnets import InstanceNorm, convnet_widths
 from redistill.recipe.schema import Optimisation, Recover
 from redistill.recipe.types import Auto, Count, Index, Side, Weight
 from redistill.runtime.context import to_device
@@ -210,7 +210,7 @@ def ridge_outputs(features: torch.Tensor, labels: torch.Tensor, queries: torch.T
 
 def pool_student(channels: int, image_size: int, classes: int, averages: bool, instance_norm: bool) -> nn.ModuleDict:
     """Like `convnet` or, if it `averages`, like a narrow Conv3. Its `body` gives the features that its `head` takes."""
-    widths = [16, 32, 64] + [128] * max(0, (image_size - 1).bit_length() - 5)
+    widths = convnet_widths(image_size)
     layers: list[nn.Module] = []
     for number, width in enumerate(widths if averages else [*widths, widths[-1]]):
         norm = InstanceNorm(width, width) if instance_norm else nn.BatchNorm2d(width, momentum=1.0)
