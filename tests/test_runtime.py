@@ -23,7 +23,7 @@ from redistill.batches.stream import stream
 from redistill.cli.main import main
 from redistill.models.info import Preprocessing
 from redistill.recipe.schema import Train
-from redistill.runtime import compiling, hardware, quick_imports
+from redistill.runtime import compiling, console, hardware, quick_imports
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
@@ -308,3 +308,16 @@ def test_openmp_hears_of_the_spin_limit_before_torch_starts_it(monkeypatch):
     if "GOMP_SPINCOUNT" not in printed:
         pytest.skip("this torch does not use GNU OpenMP")
     assert "GOMP_SPINCOUNT = '10000'" in printed
+
+
+def test_the_time_left_leaves_out_a_slow_first_step(monkeypatch, capsys):
+    clock = iter([0, 600, 620, 640])  # Ten minutes of compiling, and then 20 s a step.
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = console.Progress("recover", total=100, done=10)
+    for _ in range(3):
+        progress.advance()
+    assert capsys.readouterr().out.splitlines() == [
+        "recover: 11/100, 10:00 gone",
+        "recover: 12/100, 10:20 gone, 29:20 left, 0.05 step/s",
+        "recover: 13/100, 10:40 gone, 29:00 left, 0.05 step/s",
+    ]

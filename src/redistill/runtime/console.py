@@ -70,8 +70,9 @@ class Progress:
     """A bar with rate and time left on a terminal; a plain line now and then in a log file or notebook."""
 
     def __init__(self, name: str, total: int, done: int = 0, unit: str = "step") -> None:
-        self._name, self._total, self._first, self._done, self._unit = name, total, done, done, unit
+        self._name, self._total, self._done, self._unit = name, total, done, unit
         self._start = self._last_line = time.monotonic()
+        self._after_first: tuple[int, float] | None = None
         self._note = ""
         self._bar = None
         if is_speaker() and sys.stderr.isatty():
@@ -79,16 +80,21 @@ class Progress:
 
     def advance(self, count: int = 1) -> None:
         self._done += count
+        now = time.monotonic()
+        self._after_first = self._after_first or (self._done, now)
         if self._bar is not None:
             self._bar.update(count)
-        elif self._done >= self._total or time.monotonic() - self._last_line >= _LINE_SECONDS:
-            self._last_line = time.monotonic()
-            elapsed = max(self._last_line - self._start, 1e-9)
-            rate = (self._done - self._first) / elapsed
-            left = tqdm.format_interval((self._total - self._done) / max(rate, 1e-9))
-            line = f"{self._name}: {self._done}/{self._total}, {rate:.3g} {self._unit}/s, "
-            line += f"{tqdm.format_interval(elapsed)} gone, {left} left"
-            say(f"{line}, {self._note}" if self._note else line)
+        elif self._done >= self._total or now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            parts = [f"{self._name}: {self._done}/{self._total}", f"{tqdm.format_interval(now - self._start)} gone"]
+            first, since = self._after_first
+            if self._done > first:  # The rate leaves out the first step, which may have compiled for minutes.
+                rate = (self._done - first) / max(now - since, 1e-9)
+                parts += [
+                    f"{tqdm.format_interval((self._total - self._done) / rate)} left",
+                    f"{rate:.3g} {self._unit}/s",
+                ]
+            say(", ".join([*parts, self._note] if self._note else parts))
 
     def note(self, text: str) -> None:
         self._note = text
