@@ -1,6 +1,6 @@
 # Imagenette at IPC 10, with SRe2L on ten classes of the ImageNet teacher
 # data: github.com/fastai/imagenette. Set data.val to its val folder.
-# paper: SRe2L, 2023: its ImageNet settings; 29.4 ± 3.0 % (theirs, second-hand)
+# paper: SRe2L, 2023: its ImageNet settings. Others report 29.4 ± 3.0 % for it here (theirs, second-hand)
 # ours: 30.8 % from one seed (docs/reproductions.md)
 base: imagenet1k-sre2l
 teacher:
