@@ -26,7 +26,8 @@ from redistill.labels.codecs import Fitted
 from redistill.labels.codecs.plain import Fp16
 from redistill.labels.store import Layout
 from redistill.labels.writing import write_store
-from redistill.models.info import Classes, ModelInfo, Preprocessing
+from redistill.models.classes import Classes
+from redistill.models.info import ModelInfo, Preprocessing
 from redistill.recipe.schema import Augmentation
 from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Spec

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 
 import redistill
 from redistill import RedistillError
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.recipe.schema import Data
 from redistill.sources.decode import decode, encode, require_encoder
 from redistill.sources.folder import FolderSource

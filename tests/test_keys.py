@@ -13,6 +13,7 @@ from redistill.recipe.schema import DEFAULTS, STAGES
 CHANGE_NOTHING = {
     "run_dir": "a place",
     **{f"{stage}.dir": "a place" for stage in STAGES},
+    "data.group_column": "where no images belong together; test_groups.py has some that do",
     "data.cache_mb": "what is not cached is read from disk",
     "data.skip_unreadable": "while every image is readable; test_folders.py has one that is not",
     "squeeze.val_every": "only the curves show it",

@@ -17,7 +17,8 @@ from torch import nn
 
 from redistill import RedistillError, register_model
 from redistill.models import registry, weights
-from redistill.models.info import Classes, Preprocessing
+from redistill.models.classes import Classes
+from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
 
 PLAIN = Preprocessing(image_size=32, mean=(0,) * 3, std=(1,) * 3)

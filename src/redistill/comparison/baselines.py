@@ -15,7 +15,7 @@ from redistill.jobs.originals import original_file
 from redistill.labels.store import Layout
 from redistill.methods import schedules
 from redistill.methods.grouping import class_folders
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
 from redistill.sources.decode import encode

@@ -11,8 +11,9 @@ from redistill.batches.views import Views
 from redistill.jobs.images import ImagesInfo
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.store import Layout
+from redistill.models.classes import Classes
 from redistill.models.frozen import Labeller
-from redistill.models.info import Classes, ModelInfo
+from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Recipe
 from redistill.runtime.context import Runtime
 from redistill.sources.source import Source

@@ -14,7 +14,8 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.origins import Origin, origins_of
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.store import LabelStore, Layout, read_catalog
-from redistill.models.info import Classes, ModelInfo
+from redistill.models.classes import Classes
+from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import warn

@@ -24,7 +24,8 @@ from redistill.jobs.teacher_labels import VIEWS, teacher_labels
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.labels.store import LabelStore
-from redistill.models.info import Classes, ModelInfo
+from redistill.models.classes import Classes
+from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Network, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.context import Runtime, to_device

@@ -10,7 +10,8 @@ from redistill.batches.planner import centre_crops
 from redistill.batches.render import crop_one
 from redistill.errors import RedistillError
 from redistill.models import weights
-from redistill.models.info import Classes, ModelInfo, Preprocessing
+from redistill.models.classes import Classes
+from redistill.models.info import ModelInfo, Preprocessing
 from redistill.models.registry import build_model, input_channels
 from redistill.recipe.schema import Data, Network, Recipe, Squeeze, Train
 from redistill.sources.source import Source

@@ -16,8 +16,8 @@ from redistill.jobs.batching import in_columns
 from redistill.jobs.job import Products
 from redistill.jobs.origins import Origin, overlap
 from redistill.jobs.teachers import TeacherInfo
+from redistill.models.classes import Classes
 from redistill.models.frozen import Labeller
-from redistill.models.info import Classes
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import first_time, notice, say, warn
 from redistill.runtime.context import Runtime

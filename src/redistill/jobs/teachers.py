@@ -15,8 +15,9 @@ from redistill.errors import RedistillError
 from redistill.jobs.networks import choose_preprocessing
 from redistill.jobs.origins import Origin, origin_of_weights, origins_of
 from redistill.models import weights
+from redistill.models.classes import Classes
 from redistill.models.files import read_class_names
-from redistill.models.info import Classes, ModelInfo
+from redistill.models.info import ModelInfo
 from redistill.models.registry import build_model, family, try_model
 from redistill.recipe.schema import Network, Recipe
 from redistill.sources.split import Split

@@ -22,8 +22,9 @@ from redistill.jobs.scoring import validation_images, without_overlap
 from redistill.jobs.student_batches import LabelSource
 from redistill.jobs.teachers import MODEL
 from redistill.models import weights
+from redistill.models.classes import Classes
 from redistill.models.frozen import head_of
-from redistill.models.info import Classes, ModelInfo, Preprocessing
+from redistill.models.info import ModelInfo, Preprocessing
 from redistill.models.registry import input_channels, model_code, sample_answers, try_model
 from redistill.recipe.parts import Part, checked_options
 from redistill.recipe.schema import Recipe

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from redistill.methods.registry import LOSSES
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.recipe.schema import Recover
 
 SHARING_DEVICES = ("cuda",)

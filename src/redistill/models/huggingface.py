@@ -17,16 +17,8 @@ from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from redistill.errors import RedistillError, require_extra
-from redistill.models.info import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Classes,
-    Preprocessing,
-    Published,
-    State,
-    recognise_imagenet,
-    wordnet_names,
-)
+from redistill.models.classes import Classes, recognise_imagenet, wordnet_names
+from redistill.models.info import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, Published, State
 from redistill.runtime.console import notice
 
 PREFIX = "hf/"

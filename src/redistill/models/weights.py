@@ -17,8 +17,9 @@ from torch import nn
 
 from redistill.errors import RedistillError
 from redistill.models import convnets, files, huggingface
+from redistill.models.classes import Classes
 from redistill.models.files import read_state
-from redistill.models.info import Classes, ModelInfo, Preprocessing, Published, State
+from redistill.models.info import ModelInfo, Preprocessing, Published, State
 from redistill.models.registry import build_model, build_timm, family, is_built_in
 
 # torchvision's weights for these expect the model to renormalise its input, which a new model does not do.

@@ -53,6 +53,9 @@ class Data(Section):
     """The column of a table that holds the images or their paths, where several might."""
     label_column: Text | None = None
     """The column of a table that holds the labels, where several might."""
+    group_column: Text | None = "auto"
+    """The column of a table that names each image's patient, video or other group. A group is never on both sides of
+    the held-out split. auto finds that column, and keeps near copies together too; null groups nothing."""
     max_unpack_gb: Positive = 500.0
     """An archive that unpacks to more than this is refused."""
     holdout: Fraction = 0.1

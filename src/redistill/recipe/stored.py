@@ -17,6 +17,7 @@ SIZED_FOR_A_CPU = "sized for a CPU"
 """In a teacher's settings of format 1: whether `squeeze.cpu_image_size` applied."""
 
 UNLISTED: dict[str, Any] = {
+    "data.group_column": None,
     "data.memory": None,
     "squeeze.balance": False,
     "squeeze.decay_norms": False,

@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from redistill.errors import RedistillError
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
 from redistill.store.files import digest_of_json

@@ -14,7 +14,7 @@ from redistill.batches.views import labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.labels.store import LabelStore
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import notice
 from redistill.sources.folder import FolderSource

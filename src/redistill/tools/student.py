@@ -25,7 +25,7 @@ from redistill.errors import RedistillError, require_extra
 from redistill.jobs.originals import Whitening
 from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore
-from redistill.models.info import Classes
+from redistill.models.classes import Classes
 from redistill.models.registry import logits_of, sample_answers
 from redistill.models.weights import restore
 from redistill.runtime.console import notice

@@ -13,7 +13,7 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.originals import ORIGINAL, enlarged_tiles, pixel_digest
 from redistill.labels.image_labels import ImageLabels
 from redistill.methods.grouping import class_folders
-from redistill.models.info import Classes, wordnet_ids
+from redistill.models.classes import Classes, wordnet_ids
 from redistill.recipe.schema import Recipe, Recover
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import notice, say

@@ -20,8 +20,9 @@ from redistill.labels.codecs.base import Fitted
 from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore, Layout
 from redistill.labels.writing import write_store
+from redistill.models.classes import Classes
 from redistill.models.frozen import Labeller
-from redistill.models.info import IMAGENET_MEAN, IMAGENET_STD, Classes, ModelInfo, Preprocessing
+from redistill.models.info import IMAGENET_MEAN, IMAGENET_STD, ModelInfo, Preprocessing
 from redistill.models.weights import weights_file
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import DEFAULTS, Recipe
