@@ -1,5 +1,7 @@
 """The parts of `recover.method: best`, each beside its formula, and the set that it makes."""
 
+import copy
+import shutil
 import signal
 
 import numpy as np
@@ -8,7 +10,20 @@ import torch
 import torch.nn.functional as F
 import yaml
 from PIL import Image
-from support import CLASSES, ROOT, contents, group_of, make_images, recovered, sets, start, torchrun, wait
+from support import (
+    CLASSES,
+    PLAIN,
+    ROOT,
+    contents,
+    group_of,
+    make_images,
+    pixels_of,
+    recovered,
+    sets,
+    start,
+    torchrun,
+    wait,
+)
 
 import redistill
 from redistill.labels.image_labels import read_image_labels
@@ -36,6 +51,37 @@ def test_the_probe_is_a_ridge_regression_with_a_free_bias(rows):
     weights = torch.linalg.lstsq(design, F.pad(labels, (0, 0, 0, 8))).solution
     expected = F.pad(queries, (0, 1), value=1) @ weights - labels.mean(0)
     torch.testing.assert_close(ridge_outputs(features, labels, queries), expected)
+
+
+def test_the_whole_loss_its_gradient_and_the_students_step_match_the_formula(tmp_path):
+    """A step scores 33 images of each class, so 11 are each drawn three times. The rival's images are all the same."""
+    real = make_images(tmp_path / "real", 11)
+    for file in sorted((real / "cat").iterdir())[1:]:
+        shutil.copy(real / "cat/000.png", file)
+    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
+    group = group_of([teacher], best(flip=False), (0, 1), real=real)
+    probe, views = PoolProbe(group, teacher_weight=0.3), torch.randn(4, 3, 16, 16, requires_grad=True)
+    student, targets = copy.deepcopy(probe.pool[0]), torch.tensor([0, 1, 0, 1])
+    ours = probe(views)
+
+    photos, classes = pixels_of(sorted(real.rglob("*.png")), PLAIN).half().float(), torch.arange(33) // 11
+    of_views = student.train().body(views)
+    with torch.no_grad():
+        of_photos = student.eval().body(photos)
+    fitted, labels = torch.cat([of_views, of_photos[-2:]]), F.one_hot(torch.tensor([0, 1, 0, 1, 2, 2])).float()
+    centred = fitted - fitted.mean(0)
+    gram = centred @ centred.T
+    inverse = (gram + 0.1 * gram.diagonal().mean() * torch.eye(6)).inverse()
+    outputs = (of_photos - fitted.mean(0)) @ centred.T @ inverse @ (labels - labels.mean(0))
+    of_probe = (2 * (1 - (8 * outputs).softmax(1)[range(33), classes].sqrt())).mean()
+    of_teacher = F.cross_entropy(teacher(views), targets, reduction="none")  # It is shown one of the four views.
+    expected = min(of_probe + 0.3 * of_teacher, key=lambda loss: abs(loss - ours))
+    torch.testing.assert_close(ours, expected)
+    gradients = (torch.autograd.grad(loss, views, retain_graph=True) for loss in (ours, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+    (gradient,) = torch.autograd.grad(F.cross_entropy(student.head(of_views), targets), student.head.bias)
+    torch.testing.assert_close(probe.pool[0].head.bias, student.head.bias - 0.012 * gradient.sign())  # Adam's first.
 
 
 def test_each_image_of_the_coreset_covers_the_most():

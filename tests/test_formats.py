@@ -9,7 +9,7 @@ import torch
 import yaml
 from pydantic import create_model
 from safetensors.torch import load_file
-from support import ROOT, replayed, student
+from support import PLAIN, ROOT, make_images, pixels_of, replayed, student
 
 from redistill.recipe import loading
 from redistill.recipe.schema import DEFAULTS, Recipe
@@ -41,6 +41,24 @@ def test_a_checkpoint_resumes(cli, sample):
 def test_the_planner_still_draws_the_same_batches(cli, sample):
     cli("relabel", "--run-dir", "run", "--set", "relabel.dir=again")
     torch.testing.assert_close(replayed("run/images", "again"), replayed("run/images", "run/labels"))
+
+
+def test_a_stored_run_of_best_is_done_and_a_stopped_one_resumes(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/samples/best-v2", tmp_path, dirs_exist_ok=True)
+    assert cli("run", "--run-dir", "run").count("done, in") == 3
+    assert "will go on" in cli("run", "--run-dir", "stopped")
+    resumed, whole = (pixels_of(sorted(tmp_path.glob(f"{run}/images/*/*.png")), PLAIN) for run in ("stopped", "run"))
+    assert len(resumed) == 6 and (resumed - whole).abs().mean() < 0.005
+
+
+@pytest.mark.parametrize("stored", ["run", "set.zip"])
+def test_a_stored_run_or_pack_of_best_takes_more_classes(cli, tmp_path, stored):
+    shutil.copytree(ROOT / "tests/samples/best-v2", tmp_path, dirs_exist_ok=True)
+    cli("add", stored, make_images(tmp_path / "new", 4, ["dog"], (8, 8)), "--out", "more")
+    assert json.loads((tmp_path / "more/student/report.json").read_text())["classes"] == ["ant", "bee", "cat", "dog"]
+    assert yaml.safe_load((tmp_path / "more/recipe.yaml").read_text())["recover"]["loss"] == "pool_probe"
+    old, kept = (pixels_of(sorted(tmp_path.glob(f"{run}/images/[a-c]*/*.png")), PLAIN) for run in ("run", "more"))
+    assert old.equal(kept)
 
 
 @pytest.fixture

@@ -1,0 +1,20 @@
+squeeze.epochs: 4
+squeeze.batch_size: 8
+squeeze.lr: 0.01
+recover.ipc: 2
+recover.iterations: 8
+recover.batch_size: 3
+relabel.epochs: 2
+relabel.batch_size: 4
+relabel.shard_views: 12
+relabel.codec: "fp32"
+train.temperature: 4
+runtime.device: "cpu"
+runtime.precision: "fp32"
+runtime.threads: 1
+teacher.model: "with-dropout"
+train.model: "with-dropout"
+data.train: "real"
+recover.method: "best"
+recover.options: {"students": 1, "lifetime": 6}
+train.labels: "hard"
