@@ -9,7 +9,7 @@ from redistill.sources.archives import is_archive
 from redistill.store.output import require_separate
 from redistill.tools.imported_folder import copy_images
 from redistill.tools.tensor_import import Convention, import_tensors
-from redistill.upstream.importing import checker_of, import_labels
+from redistill.upstream.importing import import_labels
 from redistill.upstream.label_folders import DEFAULT_IMAGE_SIZE, DEFAULT_SEED, image_folder, label_folder, opened
 
 _LABELS, _IMAGES, _TENSORS = "upstream's labels", "a set of image files", "a tensor file"
@@ -61,8 +61,7 @@ def _import_labels(labels: Path, options: Namespace, recipe: Recipe) -> None:
     image_size = options.image_size or DEFAULT_IMAGE_SIZE
     seed = DEFAULT_SEED if options.fkd_seed is None else options.fkd_seed
     names_a_teacher = options.config or any(not text.startswith("data.max_unpack_gb") for text in options.set)
-    checker = checker_of(recipe, image_size) if names_a_teacher else None
-    import_labels(labels, images, options.out, image_size, seed, checker, options.overwrite)
+    import_labels(labels, images, options.out, image_size, seed, recipe if names_a_teacher else None, options.overwrite)
     if images != options.images:
         print(f"images: {images}")
     print(f"labels: {options.out}")

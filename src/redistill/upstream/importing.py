@@ -1,11 +1,11 @@
 """Converting an upstream label folder into a label store, for `import` and `train`. The source is only read."""
 
 import argparse
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.order import read_products
 from redistill.labels.codecs import CODECS
 from redistill.labels.codecs.base import Fitted
-from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore, Layout
 from redistill.labels.writing import write_store
 from redistill.models.classes import Classes
@@ -30,8 +29,14 @@ from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
 from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Spec
-from redistill.store.output import Output
-from redistill.upstream.label_folders import DEFAULT_IMAGE_SIZE, DEFAULT_SEED, UpstreamLabels, is_upstream_folder
+from redistill.store.output import Output, is_inside
+from redistill.upstream.label_folders import (
+    DEFAULT_IMAGE_SIZE,
+    DEFAULT_SEED,
+    UpstreamLabels,
+    UpstreamViews,
+    is_upstream_folder,
+)
 
 # What Pillow finds in the header of an image that both read alike. Any other image is decoded both ways.
 _PLAIN_HEADER = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "progressive", "progression"}
@@ -41,50 +46,41 @@ _ENOUGH_BATCHES, _ENOUGH_VIEWS = 100, 1000
 _UPSTREAM_EPOCHS = 300
 
 
-class Checker(NamedTuple):
-    """The teacher that recomputes some of the logits."""
-
-    model_info: ModelInfo
-    teacher: Labeller
-    device: torch.device
-
-
 def import_labels(
     source: Path,
     images: Path,
     out: Path,
     image_size: int,
     seed: int,
-    checker: Checker | None = None,
+    checking: Recipe | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Convert `source`, whose labels were made from `images`, into `out`. `seed` is relabel's `--fkd-seed`."""
+    """Convert `source`, whose labels were made from `images`, into `out`. `seed` is relabel's `--fkd-seed`.
+
+    The teacher of the recipe `checking` computes some of the logits again.
+    """
     for read in (source, images):
-        if out.resolve().is_relative_to(read.resolve()):
+        if is_inside(out, read):
             raise RedistillError(f"{out} is inside {read}, which is never changed. Choose another folder.")
-    upstream = UpstreamLabels(source)
-    folder = FolderSource(images)
-    if upstream.images != len(folder):
-        raise RedistillError(
-            f"{source} labels {upstream.images} images, but {images} has {len(folder)}. "
-            "Name the folder that was relabelled."
-        )
-    shapes = folder.shapes(np.arange(len(folder)))
+    upstream, folder = UpstreamLabels(source), FolderSource(images)
+    views = UpstreamViews(upstream, folder, seed, image_size)
     _require_same_pixels(folder)
-    model_info = _model_info(upstream, folder, image_size, checker)
     spec = Spec(
         kind="labels",
         settings={"--fkd-seed": seed, "--image-size": image_size},
         inputs={"images": folder.fingerprint(), "upstream labels": upstream.fingerprint},
     )
     output = Output(out, spec)
-    if checker is not None:
-        _check_logits(upstream, folder, shapes, seed, model_info.preprocessing, checker)
+    if checking is not None:
+        model_info = _check_with_teacher(views, checking)
     elif output.is_finished():
         return
     else:
-        _check_without_teacher(upstream, folder, shapes, seed, image_size)
+        _check_without_teacher(views)
         say(f"no teacher is named, so the labels are read as of {image_size} px crops, with ImageNet's mean and std")
+        preprocessing = Preprocessing(image_size=image_size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+        classes = Classes.numbered(upstream.classes).adopt(folder.classes)
+        model_info = ModelInfo(model="unknown", classes=classes, preprocessing=preprocessing)
 
     layout = Layout(
         teacher=model_info,
@@ -102,62 +98,45 @@ def import_labels(
     with suppress(RedistillError):
         targets = torch.tensor(model_info.classes.indices(folder.classes, images))[folder.targets]
     codec = Fitted(CODECS[upstream.codec](upstream.classes))
-    batches = _batches(upstream, shapes, seed, image_size)
-    write_store(output, layout, folder.catalog(targets), codec, batches, overwrite)
+    write_store(output, layout, folder.catalog(targets), codec, views.read(), overwrite)
 
 
-def _batches(
-    upstream: UpstreamLabels, shapes: np.ndarray, seed: int, image_size: int
-) -> Iterator[tuple[Plan, np.ndarray]]:
-    for epoch, order in enumerate(upstream.orders(seed)):
-        for batch in range(upstream.batches):
-            plan, logits = upstream.read(epoch, batch, order, shapes)
-            if plan.mix_box and max(plan.mix_box) > image_size:
-                raise RedistillError(
-                    f"{upstream.path(epoch, batch)} has a CutMix box that reaches {max(plan.mix_box)} px, "
-                    f"so the crops were not {image_size} px. Set --image-size."
-                )
-            yield plan, logits
-
-
-def _check_logits(
-    upstream: UpstreamLabels,
-    folder: FolderSource,
-    shapes: np.ndarray,
-    seed: int,
-    preprocessing: Preprocessing,
-    checker: Checker,
-) -> None:
-    """Recompute a few batches' logits, which catches a wrong seed, crop size or image folder."""
-    sample = []
-    for number in sampled(upstream.epochs * upstream.batches):
-        epoch, batch = divmod(number, upstream.batches)
-        order = next(islice(upstream.orders(seed), epoch, None))
-        sample.append(upstream.read(epoch, batch, order, shapes))
-    cache = ImageCache(folder, preprocessing.channels, 0)
-    mismatch = logit_mismatch(sample, cache, preprocessing, checker.teacher, checker.device)
-    if mismatch > TOLERANCE:
+def _check_with_teacher(views: UpstreamViews, recipe: Recipe) -> ModelInfo:
+    """Computing a few batches' logits again shows a wrong seed, crop size or image folder."""
+    upstream = views.labels
+    recipe = changed(recipe, {"data.image_size": views.image_size, "runtime.precision": "fp32"})
+    teacher = read_products(recipe, "recover").require_teacher(recipe)
+    if (count := len(teacher.model_info.classes.names)) != upstream.classes:
+        raise RedistillError(
+            f"{upstream.folder} has {upstream.classes} logits a view, but the teacher has {count} classes"
+        )
+    runtime = Runtime.start(recipe.runtime)
+    preprocessing = teacher.model_info.preprocessing.model_copy(update={"image_size": views.image_size})
+    labeller = Labeller(teacher.load(), preprocessing, runtime, train_mode=recipe.relabel.teacher_mode == "train")
+    sample = list(views.read(only=sampled(upstream.epochs * upstream.batches)))
+    cache = ImageCache(views.images, preprocessing.channels, 0)
+    if (mismatch := logit_mismatch(sample, cache, preprocessing, labeller, runtime.device)) > TOLERANCE:
         raise RedistillError(
             f"the teacher's logits are {mismatch:.0%} away from those in {upstream.folder}. "
-            f"Check --fkd-seed ({seed}), --image-size ({preprocessing.image_size}), --images ({folder.where}) "
-            f"and the teacher ({checker.model_info.model})."
+            f"Check --fkd-seed ({views.seed}), --image-size ({views.image_size}), --images ({views.images.where}) "
+            f"and the teacher ({teacher.model_info.model})."
         )
     say(f"checked {len(sample)} batches against the teacher: the logits agree within {mismatch:.1%}")
+    return teacher.model_info.model_copy(update={"preprocessing": preprocessing})
 
 
-def _check_without_teacher(
-    upstream: UpstreamLabels, folder: FolderSource, shapes: np.ndarray, seed: int, image_size: int
-) -> None:
+def _check_without_teacher(views: UpstreamViews) -> None:
     """CutMix's boxes often reach the crop's edge. And under a wrong seed, a view's logits say nothing of its class."""
+    upstream = views.labels
     count = max(_ENOUGH_BATCHES, 2 * _ENOUGH_VIEWS // upstream.batch_size)
-    sample = [(plan, logits.argmax(1)) for plan, logits in islice(_batches(upstream, shapes, seed, image_size), count)]
+    sample = [(plan, logits.argmax(1)) for plan, logits in islice(views.read(), count)]
     edges = [max(plan.mix_box) for plan, _ in sample if plan.mix_box]
-    if len(edges) >= _ENOUGH_BATCHES and max(edges) < image_size:
+    if len(edges) >= _ENOUGH_BATCHES and max(edges) < views.image_size:
         raise RedistillError(
-            f"the CutMix boxes in {upstream.folder} end at {max(edges)} px, so the crops were not {image_size} px. "
-            f"Set --image-size {max(edges)}."
+            f"the CutMix boxes in {upstream.folder} end at {max(edges)} px, so the crops were not "
+            f"{views.image_size} px. Set --image-size {max(edges)}."
         )
-    classes = folder.targets.numpy()[np.concatenate([plan.indices for plan, _ in sample])]
+    classes = views.images.targets.numpy()[np.concatenate([plan.indices for plan, _ in sample])]
     predictions = np.concatenate([predicted for _, predicted in sample])
 
     def agreement(classes: np.ndarray) -> int:
@@ -168,26 +147,10 @@ def _check_without_teacher(
     by_chance = [agreement(random.permutation(classes)) for _ in range(50)]
     if len(classes) >= _ENOUGH_VIEWS and agreement(classes) < np.mean(by_chance) + 4 * np.std(by_chance):
         raise RedistillError(
-            f"with --fkd-seed {seed}, the labels in {upstream.folder} fit the classes of {folder.where} no better than "
-            "chance. Give relabel's own --fkd-seed and images. For an exact check, pass `redistill import` a --config "
-            "that names the teacher."
+            f"with --fkd-seed {views.seed}, the labels in {upstream.folder} fit the classes of {views.images.where} no "
+            "better than chance. Give relabel's own --fkd-seed and images. For an exact check, pass `redistill import` "
+            "a --config that names the teacher."
         )
-
-
-def _model_info(upstream: UpstreamLabels, folder: FolderSource, image_size: int, checker: Checker | None) -> ModelInfo:
-    if checker is None:
-        preprocessing = Preprocessing(image_size=image_size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-        return ModelInfo(
-            model="unknown",
-            classes=Classes.numbered(upstream.classes).adopt(folder.classes),
-            preprocessing=preprocessing,
-        )
-    if (count := len(checker.model_info.classes.names)) != upstream.classes:
-        raise RedistillError(
-            f"{upstream.folder} has {upstream.classes} logits a view, but the teacher has {count} classes"
-        )
-    preprocessing = checker.model_info.preprocessing.model_copy(update={"image_size": image_size})
-    return checker.model_info.model_copy(update={"preprocessing": preprocessing})
 
 
 def _require_same_pixels(folder: FolderSource) -> None:
@@ -213,15 +176,6 @@ def _read_alike(folder: FolderSource, index: int) -> bool:
     return theirs is not None and np.array_equal(ours, theirs)
 
 
-def checker_of(recipe: Recipe, image_size: int) -> Checker:
-    recipe = changed(recipe, {"data.image_size": image_size, "runtime.precision": "fp32"})
-    teacher = read_products(recipe, "recover").require_teacher(recipe)
-    runtime = Runtime.start(recipe.runtime)
-    train_mode = recipe.relabel.teacher_mode == "train"
-    labeller = Labeller(teacher.load(), teacher.model_info.preprocessing, runtime, train_mode=train_mode)
-    return Checker(teacher.model_info, labeller, runtime.device)
-
-
 def with_converted_labels(recipe: Recipe, flags: dict[str, Any], options: argparse.Namespace) -> Recipe | None:
     """For `train`: the recipe, pointed at a converted copy of upstream's labels. None if a dry run must stop here."""
     folder = recipe.folder("relabel")
@@ -236,12 +190,8 @@ def with_converted_labels(recipe: Recipe, flags: dict[str, Any], options: argpar
         seed, weights = flags.get("--fkd_seed", DEFAULT_SEED), recipe.teacher.weights
         # Upstream's train command does not say which teacher made the labels, so the default one is not assumed.
         named = weights is not None and (options.config or weights_file(weights) or recipe.teacher.model != "resnet18")
-
-        def convert() -> None:
-            checker = checker_of(recipe, size) if named else None
-            import_labels(folder, recipe.folder("recover"), converted, size, seed, checker, options.overwrite)
-
-        Runtime.start(recipe.runtime).ranks.from_first(convert)
+        convert = partial(import_labels, folder, recipe.folder("recover"), converted, size, seed)
+        Runtime.start(recipe.runtime).ranks.from_first(partial(convert, recipe if named else None, options.overwrite))
         recipe = changed(recipe, {"relabel.dir": converted})
     if flags:
         store = LabelStore(recipe.folder("relabel"))

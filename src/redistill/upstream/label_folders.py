@@ -1,19 +1,20 @@
 """Finding and reading the label folders that upstream's relabel script writes, without executing their pickles."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler
 
 from redistill.errors import RedistillError, listed
 from redistill.labels.plan import Plan
 from redistill.models.files import load_plain
 from redistill.recipe.types import Mix
 from redistill.sources.archives import is_archive, unpacked
+from redistill.sources.folder import FolderSource
 from redistill.sources.listing import entries, image_folders, is_junk
 from redistill.store.files import digest_of_file, digest_of_json
 
@@ -78,8 +79,8 @@ class UpstreamLabels:
         total_bytes = sum(path.stat().st_size for path in paths)
         sampled_digests = [digest_of_file(path) for path in paths[:: max(1, len(paths) // 64)]]
         self.fingerprint = digest_of_json([self.epochs, self.batches, total_bytes, sampled_digests])
-        first = self._load(0, 0)
-        last = self._load(0, self.batches - 1)
+        first = self.load(0, 0)
+        last = self.load(0, self.batches - 1)
         self.batch_size, self.classes = first.logits.shape
         self.codec = "fp16" if first.logits.dtype == torch.float16 else "fp32"
         self.mix = first.mix
@@ -88,31 +89,7 @@ class UpstreamLabels:
     def path(self, epoch: int, batch: int) -> Path:
         return self.folder / f"epoch_{epoch}" / f"batch_{batch}.tar"
 
-    def orders(self, seed: int) -> Iterator[np.ndarray]:
-        """Upstream stores no indices. They come from one sampler, whose generator runs on through the epochs."""
-        sampler = RandomSampler(range(self.images), generator=torch.Generator().manual_seed(seed))
-        return (np.array(list(sampler), np.int64) for _ in range(self.epochs))
-
-    def read(self, epoch: int, batch: int, order: np.ndarray, shapes: np.ndarray) -> tuple[Plan, np.ndarray]:
-        """`order`: that epoch's. `shapes`: the height and width of every image."""
-        file = self._load(epoch, batch)
-        indices = order[batch * self.batch_size : (batch + 1) * self.batch_size]
-        if file.logits.shape != (len(indices), self.classes) or file.mix != self.mix:
-            raise RedistillError(
-                f"{self.path(epoch, batch)} has {list(file.logits.shape)} logits and mix {file.mix}, but the first "
-                f"file implies {[len(indices), self.classes]} and {self.mix}. It may be left from another run."
-            )
-        boxes = (file.crops.double().numpy() * shapes[indices][:, [0, 1, 0, 1]]).round().astype(np.int64)
-        boxes[:, 2:] = boxes[:, 2:].clip(1, shapes[indices])
-        mix: dict[str, Any] = {}
-        if file.partners is not None:
-            mix["partners"] = file.partners.long().numpy()
-            mix["lam"] = float(np.float32(file.lam))
-        if file.box is not None:
-            mix["mix_box"] = tuple(int(edge) for edge in file.box)
-        return Plan(indices, boxes, file.flips.bool().numpy(), **mix), file.logits.detach().float().numpy()
-
-    def _load(self, epoch: int, batch: int) -> _BatchFile:
+    def load(self, epoch: int, batch: int) -> _BatchFile:
         path = self.path(epoch, batch)
         contents = load_plain(path)
         try:
@@ -122,6 +99,50 @@ class UpstreamLabels:
         except (AttributeError, TypeError, ValueError):
             pass
         raise RedistillError(f"{path} is not upstream's list of crops, flips, partners, λ, box and logits")
+
+
+class UpstreamViews:
+    """Upstream's labels, with the images, seed and crop size that they were made with and do not record."""
+
+    def __init__(self, labels: UpstreamLabels, images: FolderSource, seed: int, image_size: int) -> None:
+        if labels.images != len(images):
+            raise RedistillError(
+                f"{labels.folder} labels {labels.images} images, but {images.where} has {len(images)}. "
+                "Name the folder that was relabelled."
+            )
+        self.labels, self.images, self.seed, self.image_size = labels, images, seed, image_size
+        self._shapes = images.shapes(np.arange(len(images)))
+
+    def read(self, only: Container[int] | None = None) -> Iterator[tuple[Plan, np.ndarray]]:
+        """Each batch's plan and logits. `only` chooses batches, which are numbered straight through the epochs."""
+        # Upstream stores no indices. They come from one sampler, whose generator runs on through the epochs.
+        sampler = RandomSampler(range(len(self.images)), generator=torch.Generator().manual_seed(self.seed))
+        for epoch in range(self.labels.epochs):
+            for batch, indices in enumerate(BatchSampler(sampler, self.labels.batch_size, drop_last=False)):
+                if only is None or epoch * self.labels.batches + batch in only:
+                    yield self._batch(epoch, batch, np.array(indices, np.int64))
+
+    def _batch(self, epoch: int, batch: int, indices: np.ndarray) -> tuple[Plan, np.ndarray]:
+        labels, shapes = self.labels, self._shapes[indices]
+        file, path = labels.load(epoch, batch), labels.path(epoch, batch)
+        if file.logits.shape != (len(indices), labels.classes) or file.mix != labels.mix:
+            raise RedistillError(
+                f"{path} has {list(file.logits.shape)} logits and mix {file.mix}, but the first file implies "
+                f"{[len(indices), labels.classes]} and {labels.mix}. It may be left from another run."
+            )
+        boxes = (file.crops.double().numpy() * shapes[:, [0, 1, 0, 1]]).round().astype(np.int64)
+        boxes[:, 2:] = boxes[:, 2:].clip(1, shapes)
+        mix: dict[str, Any] = {}
+        if file.partners is not None:
+            mix = {"partners": file.partners.long().numpy(), "lam": float(np.float32(file.lam))}
+        if file.box is not None:
+            mix["mix_box"] = tuple(int(edge) for edge in file.box)
+            if max(file.box) > self.image_size:
+                raise RedistillError(
+                    f"{path} has a CutMix box that reaches {max(file.box)} px, so the crops were not "
+                    f"{self.image_size} px. Set --image-size."
+                )
+        return Plan(indices, boxes, file.flips.bool().numpy(), **mix), file.logits.detach().float().numpy()
 
 
 def opened(source: Path, max_gb: float) -> Path:
