@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -86,39 +87,30 @@ class ImagesInfo(ABC):
         return None
 
 
+@dataclass(eq=False)
 class PlannedImages(ImagesInfo):
-    def __init__(
-        self,
-        folder: Path,
-        spec: Spec,
-        classes: list[int],
-        count: int,
-        names: Callable[[], list[str]],
-        model_info: ModelInfo | None,
-        made_with_labels: bool,
-    ) -> None:
-        self.made_with_labels = made_with_labels
-        self.model_info = model_info
-        self._names = names
-        self.folder = folder
-        self.spec = spec
-        self.identity = spec.identity
-        self.count = count
-        self.chosen_classes = spec.settings["recover.classes"] is not None
-        self._classes = classes
+    folder: Path
+    spec: Spec
+    _classes: list[int]
+    count: int
+    _names: Callable[[], list[str]]
+    model_info: ModelInfo | None
+    made_with_labels: bool
+
+    def __post_init__(self) -> None:
+        self.identity = self.spec.identity
+        self.chosen_classes = self.spec.settings["recover.classes"] is not None
 
     def classes_for(self, model_info: ModelInfo) -> tuple[Classes, list[int]]:
         return model_info.classes, self._classes
 
     def extremes(self, image_size: int, exact: bool) -> tuple[int, int]:
-        return self.saved_size(image_size), sum(
-            len(os.fsencode(name)) + 1 for name in self._names()
-        ) if exact else 30 * self.count
+        name_bytes = sum(len(os.fsencode(name)) + 1 for name in self._names()) if exact else 30 * self.count
+        return self.saved_size(image_size), name_bytes
 
     def decoded_bytes(self, model_info: ModelInfo) -> int:
-        return (
-            self.count * model_info.preprocessing.channels * self.saved_size(model_info.preprocessing.image_size) ** 2
-        )
+        preprocessing = model_info.preprocessing
+        return self.count * preprocessing.channels * self.saved_size(preprocessing.image_size) ** 2
 
     def open(self) -> FolderSource:
         images = FolderSource(self.folder)

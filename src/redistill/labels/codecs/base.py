@@ -158,9 +158,9 @@ class Codec(ABC):
     """The number of classes."""
 
     @classmethod
-    @abstractmethod
     def least(cls, budget: Budget) -> Size:
         """The smallest that it can be under the budget's settings. A budget below this is refused."""
+        return Size(cls(budget.shape.classes).bits)
 
     @classmethod
     def most(cls, budget: Budget) -> Size:

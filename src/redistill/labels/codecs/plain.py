@@ -18,10 +18,6 @@ class Fp32(LogitCodec):
     dtype: ClassVar[str] = "<f4"
 
     @classmethod
-    def least(cls, budget: Budget) -> Size:
-        return Size(cls(budget.shape.classes).bits)
-
-    @classmethod
     def fit(cls, budget: Budget, sample: Sample) -> Fitted:
         return Fitted(cls(budget.shape.classes))
 
@@ -56,13 +52,8 @@ class Int8(LogitCodec):
     name = "int8"
 
     @classmethod
-    def least(cls, budget: Budget) -> Size:
-        return Size(cls(budget.shape.classes).bits)
-
-    @classmethod
     def fit(cls, budget: Budget, sample: Sample) -> Fitted:
-        _, held_out = sample.split_logits()
-        return cls(budget.shape.classes).measured(held_out, budget)
+        return cls(budget.shape.classes).measured(sample.split_logits()[1], budget)
 
     @property
     def bits(self) -> int:
@@ -115,8 +106,7 @@ class TopK(LogitCodec):
 
     @classmethod
     def fit(cls, budget: Budget, sample: Sample) -> Fitted:
-        _, held_out = sample.split_logits()
-        return cls._largest(budget).measured(held_out, budget)
+        return cls._largest(budget).measured(sample.split_logits()[1], budget)
 
     @property
     def _widths(self) -> np.ndarray:
