@@ -67,17 +67,20 @@ def compare(
     if not runs:
         load({})
     limit_spinning()
-    from redistill.comparison import finished, grid, tables
+    from redistill.comparison import finished, tables, varying
 
     folder = Path(out).expanduser()
     tables.require_free(folder)
-    results: dict[str, Any] | None
+    rows: list[dict[str, Any]] | None
     if runs:
-        results = finished.compare_runs([Path(run).expanduser() for run in runs])
+        rows = finished.compare_runs([Path(run).expanduser() for run in runs])
     else:
         baselines = ["random"] * random + ["hard", "full"] * full_data
-        results = grid.compare_grid(load, vary or {}, seeds, folder, baselines, overwrite, dry_run)
-    if results is not None and not dry_run and is_speaker():
+        rows = varying.compare_grid(load, vary or {}, seeds, folder, baselines, overwrite, dry_run)
+    if rows is None:
+        return None
+    results = {"rows": rows}
+    if not dry_run and is_speaker():
         tables.write_all(results, folder)
     return results
 

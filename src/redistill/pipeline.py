@@ -12,8 +12,8 @@ from redistill.jobs.scoring import check_teacher
 from redistill.models.weights import fetch_state
 from redistill.planning.consequences import Consequences, consequences_of
 from redistill.planning.costs import cost_of, duration_text
-from redistill.planning.decisions import Decisions, decide
-from redistill.planning.folders import check_places, check_writes, log_name
+from redistill.planning.folders import check_writes, log_name
+from redistill.planning.planner import Planner, RunPlan
 from redistill.planning.relevance import tell_of_idle_keys
 from redistill.recipe.loading import NOTHING_STATED, Stated, to_yaml
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
@@ -22,9 +22,8 @@ from redistill.runtime.console import no_repeats, say
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
-from redistill.sources.split import Split
 from redistill.stages import recover, relabel, squeeze, train
-from redistill.store.files import locked, require_space, write_whole
+from redistill.store.files import locked, write_whole
 from redistill.store.output import mark_owner, other_owner
 
 LOOPS: dict[str, Callable[[Any, Runtime, Monitor], None]] = {
@@ -41,80 +40,81 @@ def execute(
     overwrite: bool = False,
     dry_run: bool = False,
     runtime: Runtime | None = None,
-    split: Split | None = None,
     stated: Stated = NOTHING_STATED,
-) -> Decisions:
-    """Run those of the named stages that have work to do. `split` spares reading the recipe's real images again."""
+) -> RunPlan:
+    """Run those of the named stages that have work to do."""
     runtime = runtime or Runtime.start(recipe.runtime)
     with runtime.tuned(), no_repeats(), explained():
-        decisions, consequences = plan_command(recipe, names, overwrite, split, stated)
-        _announce(decisions, dry_run, runtime)
-        if dry_run:
-            return decisions
-        _prepare(decisions, runtime)
-        with runtime.watch.listening(), _taking_over(decisions, consequences, runtime):
-            is_foreseen = True
-            for decision, job in decisions.jobs:
-                stage = decision.stage
-                if not is_foreseen:  # Images of other jobs, or of the user's, share a folder with those just made.
-                    job = stage.plan(job.recipe, read_products(job.recipe, stage.name, job.inputs.split))
-                if job.uses_teacher:  # One that squeeze has just trained is yet to see the user's own images.
-                    check_teacher(job.recipe, job.inputs, runtime)
-                with explained(stage.name), _claimed(stage.name, job, runtime) as (working, monitor):
-                    if working is not None:
-                        LOOPS[stage.name](job, working, monitor)
-                is_foreseen = is_foreseen and job.is_predictable
-    return decisions
+        plan, consequences = plan_command(recipe, names, overwrite, stated)
+        carry_out(plan, consequences, runtime, dry_run)
+    return plan
 
 
 def plan_command(
-    recipe: Recipe, names: Sequence[str], overwrite: bool, split: Split | None = None, stated: Stated = NOTHING_STATED
-) -> tuple[Decisions, Consequences]:
-    """Every check that can be made before any work. It writes nothing."""
-    check_places(recipe)
-    decisions = decide(recipe, stated, names, overwrite, split or Split(recipe.data, recipe.split_seed))
-    check_writes(decisions)
-    for _, job in decisions.jobs:
-        folder = job.output.folder
-        written = sum(path.stat().st_size for name in job.output.ours() if (path := folder / name).exists())
-        require_space(folder, job.work.disk_bytes - written, job.work.less_disk)
-    consequences = consequences_of(decisions)
-    tell_of_idle_keys(decisions)
-    return decisions, consequences
+    recipe: Recipe, names: Sequence[str], overwrite: bool, stated: Stated = NOTHING_STATED
+) -> tuple[RunPlan, Consequences]:
+    plan = Planner(overwrite).plan(recipe, stated, names)
+    return plan, check(plan)
 
 
-def _announce(decisions: Decisions, dry_run: bool, runtime: Runtime) -> None:
+def check(plan: RunPlan) -> Consequences:
+    """Every check of a whole plan that can be made before any work. It writes nothing."""
+    check_writes(plan.recipe, {task.stage.name: job for task, job in plan.jobs})
+    consequences = consequences_of(plan)
+    tell_of_idle_keys(plan)
+    return consequences
+
+
+def carry_out(plan: RunPlan, consequences: Consequences, runtime: Runtime, dry_run: bool = False) -> None:
+    """Print a checked plan, and run its jobs."""
+    _announce(plan, dry_run, runtime)
+    if dry_run:
+        return
+    _prepare(plan, runtime)
+    with runtime.watch.listening(), _taking_over(plan, consequences, runtime):
+        for task, job in plan.jobs:
+            stage = task.stage
+            if not task.inputs.are_certain:
+                job = stage.plan(task.recipe, read_products(task.recipe, stage.name, task.inputs.split))
+            if job.uses_teacher:  # One that squeeze has just trained is yet to see the user's own images.
+                check_teacher(job.recipe, job.inputs, runtime)
+            with explained(stage.name), _claimed(stage.name, job, runtime) as (working, monitor):
+                if working is not None:
+                    LOOPS[stage.name](job, working, monitor)
+
+
+def _announce(plan: RunPlan, dry_run: bool, runtime: Runtime) -> None:
     total = 0.0
-    for decision in decisions.stages:
-        if decision.verdict:
-            say(f"{decision.stage.name:8} {decision.verdict}")
-        if dry_run and decision.job:
-            seconds, lines = cost_of(decision.job, runtime)
+    for task in plan.stages:
+        if task.verdict:
+            say(f"{task.stage.name:8} {task.verdict}")
+        if dry_run and task.job:
+            seconds, lines = cost_of(task.job, runtime)
             total += seconds
             say("\n".join(f"{'':8} {line}" for line in lines))
     if total:
         say(f"{'total':8} about {duration_text(total)}")
 
 
-def _prepare(decisions: Decisions, runtime: Runtime) -> None:
+def _prepare(plan: RunPlan, runtime: Runtime) -> None:
     """Before anything is cleared, so that a machine with no network, or a wrong teacher, loses nothing."""
-    for network in {network for _, job in decisions.jobs for network in job.work.downloads}:
+    for network in {network for _, job in plan.jobs for network in job.work.downloads}:
         fetch_state(network.model, network.weights)
-    for _, job in decisions.jobs[:1]:
+    for _, job in plan.jobs[:1]:
         if job.uses_teacher:
             check_teacher(job.recipe, job.inputs, runtime)
 
 
 @contextmanager
-def _taking_over(decisions: Decisions, consequences: Consequences, runtime: Runtime) -> Iterator[None]:
+def _taking_over(plan: RunPlan, consequences: Consequences, runtime: Runtime) -> Iterator[None]:
     """Rank 0 locks the folders, clears what is to be redone, and saves the recipe."""
-    run_dir = decisions.recipe.run_dir
+    run_dir = plan.recipe.run_dir
 
     def take_over() -> None:
-        written = [job.output for _, job in decisions.jobs]
-        cleared = [job.output for decision, job in decisions.jobs if decision.redo] + consequences.stale
+        written = [job.output for _, job in plan.jobs]
+        cleared = [job.output for task, job in plan.jobs if task.redo] + consequences.stale
         # A stage that was killed between its manifest and its clean-up still has its claim.
-        done = [decision.output for decision in decisions.stages if decision.output and not decision.job]
+        done = [task.output for task in plan.stages if task.output and not task.job]
         untidy = [output for output in done if output.claim() and not other_owner(output.folder, run_dir)]
         if written or untidy:
             is_new = not is_run_folder(run_dir)

@@ -36,7 +36,7 @@ def run_stages(options: Namespace) -> None:
             return
         recipe = converted
     names = list(STAGES) if options.command == "run" else [options.command]
-    decisions = execute(recipe, names, options.overwrite, options.dry_run, stated=stated)
+    plan = execute(recipe, names, options.overwrite, options.dry_run, stated=stated)
     if options.dry_run:
         return
     say("")
@@ -45,8 +45,8 @@ def run_stages(options: Namespace) -> None:
     for name in names:
         if recipe.folder(name).is_dir():
             say(f"{STAGES[name] + ':':9}{recipe.folder(name)}")
-    has_new_student = options.command == "run" and decisions.stages[-1].job and recipe.train.dir is None
-    if has_new_student and is_speaker() and (sheet := write_contact_sheet(decisions.recipe)):
+    has_new_student = options.command == "run" and plan.stages[-1].job and recipe.train.dir is None
+    if has_new_student and is_speaker() and (sheet := write_contact_sheet(plan.recipe)):
         say(f"{'picture:':9}{sheet}")
     say(f"{'curves:':9}tensorboard --logdir {shlex.quote(str(recipe.run_dir / 'tensorboard'))}")
 

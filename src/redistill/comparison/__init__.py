@@ -1,5 +1,5 @@
 """Tables of students, over settings and seeds, beside their baselines.
 
-`grid` turns cells into trials and rows, `baselines` gives their baselines' recipes, and `study` runs each shared stage
-once. `finished` makes rows of runs that exist. `figures` computes a row, and `tables` writes the rows.
+`varying`, `finished` and `evaluation` are the commands. `grid` plans and runs their students, `baselines` gives the
+baselines' recipes, `figures` computes a row, and `tables` writes the rows.
 """

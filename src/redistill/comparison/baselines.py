@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from redistill.comparison.study import Trial
 from redistill.errors import RedistillError
 from redistill.jobs.images import ImagesInfo
-from redistill.jobs.job import Products
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.originals import original_file
 from redistill.labels.store import Layout
 from redistill.methods import schedules
 from redistill.methods.grouping import class_folders
 from redistill.models.classes import Classes
+from redistill.planning.planner import RunPlan
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
 from redistill.sources.decode import encode
@@ -41,20 +40,14 @@ def with_seed(recipe: Recipe, number: int, redraw: bool) -> Recipe:
     return changed(recipe, {f"{stage}.seed": recipe.seed_of(stage) + number for stage in seeded} | {"train.dir": None})
 
 
-def _as_planned(trial: Trial) -> tuple[Products, Layout, int]:
-    """The trial's teacher and images, the layout of its batches, and its student's epochs."""
-    assert trial.products is not None
-    labels = LABEL_SOURCES[trial.recipe.train.labels](trial.recipe, trial.products)
-    return trial.products, labels.layout, labels.epochs
-
-
-def real_images(trial: Trial, base: Recover, method: str) -> Recipe:
+def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
     """`random` or `coreset`, with all that the trial has but its choice of pixels: classes, count, tiles, size, format.
 
     The recover settings that the method ignores are reset to `base`'s, so that cells share one baseline.
     """
-    recipe = trial.recipe
-    products, layout, epochs = _as_planned(trial)
+    recipe, products = trial.recipe, trial.products
+    labels = LABEL_SOURCES[recipe.train.labels](recipe, products)
+    layout, epochs = labels.layout, labels.epochs
     products.split.require_train(f"the {method} baseline")
     if products.teacher is None and recipe.train.labels != "hard":
         raise RedistillError(f"the {method} baseline needs the teacher that made these labels. Set teacher.weights.")
@@ -130,12 +123,13 @@ def under_labels(recipe: Recipe, kind: str) -> Recipe:
     return changed(recipe, changes)
 
 
-def all_real_images(trial: Trial, copies: Path, write: bool) -> Recipe:
+def all_real_images(trial: RunPlan, copies: Path, write: bool) -> Recipe:
     """All the training images with hard labels, for as near to the same number of views as whole epochs come.
 
     A data set that cannot serve as `recover.dir` is first copied into one under `copies`, if `write`.
     """
-    products, layout, epochs = _as_planned(trial)
+    products, labels = trial.products, LABEL_SOURCES[trial.recipe.train.labels](trial.recipe, trial.products)
+    layout, epochs = labels.layout, labels.epochs
     train, named = products.split.train, trial.recipe.data.train
     # Held-out images are left out of `recover.dir` only if it lies in `data.train`, as an unpacked archive does not.
     if isinstance(train, FolderSource) and (not products.split.holds_out or (named and is_inside(train.root, named))):

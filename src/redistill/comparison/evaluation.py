@@ -6,24 +6,24 @@ from typing import Any
 
 from redistill.comparison import baselines, figures, tables
 from redistill.comparison.grid import Cell, Grid
-from redistill.comparison.study import Trial
 from redistill.errors import RedistillError, listed
 from redistill.jobs.label_sources import LABEL_SOURCES
-from redistill.jobs.order import read_products
+from redistill.jobs.order import read_products, stages_before
 from redistill.jobs.scoring import teacher_top1, validation_images, without_overlap
-from redistill.pipeline import execute, plan_command
+from redistill.pipeline import carry_out, check
+from redistill.planning.planner import Planner
 from redistill.recipe.loading import NOTHING_STATED, Stated, changed
 from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import no_repeats, notice, say
 from redistill.runtime.context import Runtime
+from redistill.runtime.failures import explained
 from redistill.store.files import write_whole
 from redistill.store.manifest import MANIFEST, read_manifest, require_manifest
 from redistill.tools import pictures
 
 KINDS = {"hard": "hard", "image": "one an image", "view": "one a view"}
 _IMAGES = {"distilled": "this set", "random": "random real", "coreset": "coreset", "full": "all the real ones"}
-_BEFORE_TRAINING = ("squeeze", "recover", "relabel")
 
 
 def evaluate(
@@ -43,34 +43,29 @@ def evaluate(
     if unknown := [kind for kind in labels if kind not in KINDS]:
         raise RedistillError(f"--labels takes any of {', '.join(KINDS)}, and not {listed(unknown)}")
     wanted = [kind for kind in KINDS if kind in labels or not labels or (kind == "hard" and full_data)]
-    own_stages = _BEFORE_TRAINING if baselines.kind_of(recipe) in wanted else _BEFORE_TRAINING[:2]
-    runtime = Runtime.start(recipe.runtime)
-    with no_repeats():
-        decisions = plan_command(recipe, own_stages, overwrite, stated=stated)[0]
-        planned, has_teacher = decisions.recipe, decisions.stages[-1].outputs.teacher is not None
-        kinds = wanted if has_teacher else _without_a_teacher(planned, wanted)
+    own_stages = stages_before("train" if baselines.kind_of(recipe) in wanted else "relabel")
+    runtime, planner, out = Runtime.start(recipe.runtime), Planner(overwrite), recipe.run_dir / "evaluate"
+    with runtime.tuned(), no_repeats(), explained():
+        own = planner.plan(recipe, stated, own_stages)
+        consequences, has_teacher = check(own), own.products.teacher is not None
+        kinds = wanted if has_teacher else _without_a_teacher(own.recipe, wanted)
         models = dict.fromkeys(students or [recipe.train.model])
-        cells = [_cell(planned, stated, model, kind, has_teacher, full_data) for model in models for kind in kinds]
-        grid = Grid(cells, seeds, redraw, planned.recover, recipe.run_dir / "evaluate")
-        study = grid.plan(overwrite, write=False)
-        for trial in (trial for trials in grid.trials.values() for own in trials.values() for trial in own):
-            if trial.refusal:
-                raise RedistillError(trial.refusal)
+        cells = [_cell(own.recipe, stated, model, kind, has_teacher, full_data) for model in models for kind in kinds]
+        grid = Grid(planner, out, own.recipe.recover, go_on=False)
+        grid.plan(cells, seeds, redraw, dry_run)
         if dry_run:
-            study.list_work(runtime)
+            grid.list_work(runtime)
             return None
-        execute(recipe, own_stages, overwrite, runtime=runtime, stated=stated)  # On all the ranks.
-        study = grid.plan(overwrite, write=True)
-        with runtime.watch.listening():
-            study.run(runtime, go_on=False)
-        results = _results(grid, baselines.kind_of(planned), runtime)
+        carry_out(own, consequences, runtime)  # On all the ranks.
+        grid.run(runtime, done=own.stages)
+        results = _results(grid, cells, baselines.kind_of(own.recipe), runtime)
     if runtime.ranks.first:
-        write_whole(grid.out / "results.json", tables.as_json(results).encode())
-        pictures.save(tables.plot(as_rows(results)), grid.out / "results.png")
+        write_whole(out / "results.json", tables.as_json(results).encode())
+        pictures.save(tables.plot(as_rows(results)), out / "results.png")
         say(f"\n{tables.as_markdown(as_rows(results))}")
         if results["teacher_top1"] is not None:
             say(f"teacher: top-1 {results['teacher_top1']:.2f}")
-        say(f"plot: {grid.out / 'results.png'}")
+        say(f"plot: {out / 'results.png'}")
     return results
 
 
@@ -94,33 +89,31 @@ def _cell(recipe: Recipe, stated: Stated, model: str, kind: str, has_teacher: bo
     if full_data and kind == "hard":
         rivals.append("full")
     if (model, kind) == (recipe.train.model, baselines.kind_of(recipe)):
-        return Cell(settings, recipe, stated, rivals, (*_BEFORE_TRAINING, "train"))
+        return Cell(settings, recipe, stated, rivals, is_the_runs_own=True)
     other = changed(baselines.under_labels(recipe, kind), {"train.model": model, "train.dir": None})
-    own_stages = _BEFORE_TRAINING if kind == baselines.kind_of(recipe) else _BEFORE_TRAINING[:2]
-    return Cell(settings, other, NOTHING_STATED, rivals, own_stages)
+    return Cell(settings, other, NOTHING_STATED, rivals)
 
 
-def _results(grid: Grid, own_kind: str, runtime: Runtime) -> dict[str, Any]:
+def _results(grid: Grid, cells: list[Cell], own_kind: str, runtime: Runtime) -> dict[str, Any]:
     """The members beside `regimes` are of the run's own kind of label, or else of the first that was asked for."""
     regimes: dict[str, dict[str, Any]] = {}
-    for cell, trials in grid.trials.items():
-        found = {name: figures.summary([trial.recipe for trial in seeds]) for name, seeds in trials.items()}
+    for cell in cells:
         regimes.setdefault(cell.settings["train.model"], {})[cell.settings["labels"]] = {
-            name: scores | {"seconds": scores["stage_seconds"]["train"]} for name, scores in found.items()
+            name: scores | {"seconds": scores["stage_seconds"]["train"]} for name, scores in grid.scores(cell).items()
         }
     kinds = list(next(iter(regimes.values())))
     kind = own_kind if own_kind in kinds else kinds[0]
     students = {model: _members(own, kind) for model, own in regimes.items()}
-    first, trial = next(iter(students.values())), grid.trials[grid.cells[kinds.index(kind)]]["distilled"][0]
-    recipe = trial.recipe
+    first = next(iter(students.values()))
+    recipe = next(trial.plan.recipe for trial in grid.trials if trial.cell.settings["labels"] == kind)
     labels = read_manifest(recipe.folder("relabel") / MANIFEST) if recipe.train.labels == "stored" else None
     return {
         **first,
         "students": students,
         "labels": labels.spec.lineage if labels else None,
-        "teacher_top1": _teacher_top1(trial, runtime),
+        "teacher_top1": _teacher_top1(recipe, runtime),
         "bytes": {name: first["distilled"]["bytes"][name] for name in ("images", "labels")},
-        "seconds": {stage: first["distilled"]["stage_seconds"][stage] for stage in _BEFORE_TRAINING},
+        "seconds": {stage: first["distilled"]["stage_seconds"][stage] for stage in stages_before("train")},
     }
 
 
@@ -148,9 +141,9 @@ def _gain(regime: dict[str, Any], rival: str) -> dict[str, Any] | None:
     return figures.difference(regime["distilled"]["top1"], regime[rival]["top1"], paired=True)
 
 
-def _teacher_top1(trial: Trial, runtime: Runtime) -> float | None:
+def _teacher_top1(recipe: Recipe, runtime: Runtime) -> float | None:
     """The teacher's top-1 on the students' validation images, among the students' classes."""
-    recipe, products = trial.recipe, read_products(trial.recipe, "train")
+    products = read_products(recipe, "train")
     if products.teacher is None:
         return None
     labels = LABEL_SOURCES[recipe.train.labels](recipe, products)
@@ -158,8 +151,7 @@ def _teacher_top1(trial: Trial, runtime: Runtime) -> float | None:
     images = validation_images(products.split, products.teacher.model_info.classes, classes, chosen=True)
     images, _ = without_overlap(images, labels.origins(), labels.given_images(), products.split, recipe.run_dir)
     assert images is not None
-    with runtime.tuned():
-        return teacher_top1(recipe, products, images, classes, recipe.data.val_crop, runtime, most=len(images))[0]
+    return teacher_top1(recipe, products, images, classes, recipe.data.val_crop, runtime, most=len(images))[0]
 
 
 def as_rows(results: dict[str, Any]) -> list[tables.Row]:

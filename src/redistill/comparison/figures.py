@@ -8,7 +8,7 @@ from typing import Any
 
 from redistill.errors import RedistillError
 from redistill.jobs.originals import Original, original_file
-from redistill.planning.folders import log_name
+from redistill.planning.folders import log_name, with_folders
 from redistill.recipe.schema import STAGES, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.metrics import stage_seconds
@@ -69,10 +69,7 @@ def seconds(recipe: Recipe, stage: str) -> float:
     if stage == "relabel" and recipe.train.labels != "stored":
         return 0.0
     owner = owner_of(folder) or recipe.run_dir
-    if is_same(owner, recipe.run_dir):
-        return stage_seconds(owner, log_name(recipe, stage))
-    section = getattr(recipe, stage).model_copy(update={"dir": folder})
-    return stage_seconds(owner, log_name(recipe.model_copy(update={"run_dir": owner, stage: section}), stage))
+    return stage_seconds(owner, log_name(with_folders(recipe, owner, {stage: folder}), stage))
 
 
 def difference(ones: Sequence[float], others: Sequence[float], paired: bool) -> dict[str, Any]:

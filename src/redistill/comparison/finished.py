@@ -28,7 +28,7 @@ class _Run(NamedTuple):
     inputs: dict[str, str]
 
 
-def compare_runs(folders: Sequence[Path]) -> dict[str, Any]:
+def compare_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
     """A row for each distinct setting and input. Runs that differ in their seeds alone are the seeds of one row."""
     distinct = {}
     for folder in folders:
@@ -57,7 +57,7 @@ def compare_runs(folders: Sequence[Path]) -> dict[str, Any]:
         same_inputs = all(random.inputs.get(name, identity) == identity for name, identity in run.inputs.items())
         if same_inputs and shown(run) != shown(random) == shown(run) | {"recover.method": "random"}:
             row["improvement_over_random"] = figures.difference(row["top1"], baseline["top1"], paired=False)
-    return {"rows": [row for row, _ in rows]}
+    return [row for row, _ in rows]
 
 
 def _finished(folder: Path) -> tuple[Recipe, Manifest]:

@@ -3,22 +3,27 @@
 `compare` has a cell for each combination of settings, and `evaluate` one for each student and kind of label.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from redistill.comparison import baselines, figures
-from redistill.comparison.study import Study, Trial
-from redistill.errors import RedistillError
-from redistill.recipe.loading import NOTHING_STATED, Layer, Stated, layer
-from redistill.recipe.schema import Recipe, Recover
-from redistill.runtime.console import no_repeats, notice
-from redistill.runtime.context import Runtime
+from tqdm import tqdm
 
-_MOST_TRIALS = 10_000
+from redistill.comparison import baselines, figures
+from redistill.errors import RedistillError
+from redistill.pipeline import carry_out, check
+from redistill.planning.costs import estimated_seconds
+from redistill.planning.planner import Planner, RunPlan, Task
+from redistill.recipe.loading import NOTHING_STATED, Stated
+from redistill.recipe.schema import STAGES, Recipe, Recover
+from redistill.runtime.console import notice, say, size_text
+from redistill.runtime.context import Runtime
+from redistill.runtime.failures import explained
+from redistill.runtime.ranks import Ranks
 
 
 @dataclass(eq=False)
@@ -28,8 +33,8 @@ class Cell:
     stated: Stated
     baselines: Sequence[str]
     """Any of `random`, `coreset`, `hard` and `full`."""
-    own_stages: Sequence[str] = ()
-    """The stages that its first seed makes in the recipe's own folders, rather than in the grid's."""
+    is_the_runs_own: bool = False
+    """Whether its first seed is trained in the recipe's own folders, rather than in the grid's."""
 
     @property
     def title(self) -> str:
@@ -37,133 +42,134 @@ class Cell:
 
 
 @dataclass
+class Trial:
+    """One student, with all that leads to it."""
+
+    cell: Cell
+    images: str
+    """`distilled`, or the name of a baseline."""
+    title: str
+    plan: RunPlan
+
+
 class Grid:
-    cells: list[Cell]
-    seeds: int
-    redraw: bool
-    """Whether a seed changes the images and views too, or only the student's first weights."""
-    base: Recover
-    """What the cells' recover settings were varied from."""
-    out: Path
+    def __init__(self, planner: Planner, out: Path, base: Recover, go_on: bool) -> None:
+        """`base`: what the cells' recover settings were varied from. With `go_on`, a failure is only recorded."""
+        self._planner, self._pool, self._base, self._go_on = planner, out / "runs", base, go_on
+        self.trials: list[Trial] = []
+        self.errors: dict[tuple[Cell, str], str] = {}
+        """By cell, and `distilled` or a baseline's name: why a seed was refused, or failed."""
 
-    def plan(self, overwrite: bool, write: bool) -> Study:
-        """`write` lets it copy real images that are in no folder, for the baseline `full`."""
-        runs = self.out / "runs"
-        study = Study(runs, overwrite, tuple(key for key in self.cells[0].settings if key.startswith("runtime.")))
-        self.trials: dict[Cell, dict[str, list[Trial]]] = {cell: {} for cell in self.cells}
-        """By cell, then by `distilled` or a baseline's name: a trial for each seed."""
-
-        def add(cell: Cell, name: str, recipe: Recipe) -> Trial:
-            trials = self.trials[cell].setdefault(name, [])
-            own = cell.own_stages if name == "distilled" and not trials else ()
-            title = f"{cell.title}, seed {len(trials) + 1} of {self.seeds}" + f" ({name})" * (name != "distilled")
-            trials.append(study.add(recipe, title, own, cell.stated if name == "distilled" else NOTHING_STATED))
-            return trials[-1]
-
-        for cell, number in product(self.cells, range(self.seeds)):
-            trial = add(cell, "distilled", baselines.with_seed(cell.recipe, number, self.redraw))
-            if trial.products is None:
+    def plan(self, cells: Sequence[Cell], seeds: int, redraw: bool, dry_run: bool) -> None:
+        """`redraw`: whether a seed changes the images and views too, or only the student's first weights."""
+        with_full_data = []
+        for cell, number in product(cells, range(seeds)):
+            title = f"{cell.title}, seed {number + 1} of {seeds}"
+            recipe, in_place = baselines.with_seed(cell.recipe, number, redraw), cell.is_the_runs_own and number == 0
+            if (plan := self._add(cell, "distilled", title, recipe, in_place)) is None:
                 continue
-            if trial.products.split.val is None:
+            if plan.products.split.val is None:
                 raise RedistillError("students are compared on validation images. Set data.val.")
             for method in (name for name in ("random", "coreset") if name in cell.baselines):
                 try:
-                    add(cell, method, baselines.real_images(trial, self.base, method))
+                    self._add(cell, method, title, baselines.real_images(plan, self._base, method))
                 except RedistillError as error:
-                    if cell.own_stages:
+                    if not self._go_on:
                         raise
                     notice(f"there is no improvement over {method}: {error}")
             if "hard" in cell.baselines:
-                add(cell, "hard", baselines.under_labels(trial.recipe, "hard"))
+                self._add(cell, "hard", title, baselines.under_labels(plan.recipe, "hard"))
             if "full" in cell.baselines:
-                full = baselines.all_real_images(trial, runs, write)
-                if full.folder("recover").exists():
-                    add(cell, "full", full)
-                else:
-                    notice("the students on all the real images are not listed, as those are yet to be copied")
-        return study
+                with_full_data.append((cell, title, plan))
+        for (
+            cell,
+            title,
+            plan,
+        ) in with_full_data:  # Last, as this may copy the real images: no refusal may follow.
+            full = baselines.all_real_images(plan, self._pool, write=not dry_run)
+            if full.folder("recover").exists():
+                self._add(cell, "full", title, full)
+            else:
+                notice("the students on all the real images are not listed, as those are yet to be copied")
 
-    def rows(self) -> list[dict[str, Any]]:
-        """A row for each cell, once the study has run."""
-        return [{"settings": cell.settings, **_row(trials)} for cell, trials in self.trials.items()]
-
-
-def compare_grid(
-    load: Callable[[Layer], tuple[Recipe, Stated]],
-    vary: Mapping[str, Sequence[Any]],
-    seeds: int,
-    out: Path,
-    baseline_names: Sequence[str],
-    overwrite: bool,
-    dry_run: bool,
-) -> dict[str, Any] | None:
-    """`load` gives the recipe with some further keys. Returns None for a dry run."""
-    base, _ = load({})
-    grid = Grid(_cells(load, vary, seeds, baseline_names), seeds, True, base.recover, out)
-    runtime = Runtime.start(base.runtime)
-    with no_repeats():
-        study = grid.plan(overwrite, write=not dry_run)
-        refusals = {cell.title: why for cell, trials in grid.trials.items() if (why := trials["distilled"][0].refusal)}
-        if len(refusals) == len(grid.cells):
-            raise RedistillError(refusals[grid.cells[0].title])
-        for title, refusal in refusals.items():
-            notice(f"{title} is left out: {refusal}")
-        if dry_run:
-            study.list_work(runtime)
+    def _add(self, cell: Cell, images: str, title: str, recipe: Recipe, in_place: bool = False) -> RunPlan | None:
+        stated, title = (cell.stated, title) if images == "distilled" else (NOTHING_STATED, f"{title} ({images})")
+        try:
+            plan = self._planner.plan(recipe, stated, pool=None if in_place else self._pool)
+        except RedistillError as error:
+            if not self._go_on:
+                raise
+            self.errors.setdefault((cell, images), str(error))
             return None
-        with runtime.watch.listening():
-            study.run(runtime, go_on=True)
-    return {"rows": grid.rows()}
+        self.trials.append(Trial(cell, images, title, plan))
+        return plan
 
+    def tasks(self) -> dict[Task, list[Trial]]:
+        """Every stage that is done or will run, in order, with the trials that need it."""
+        found: dict[Task, list[Trial]] = {}
+        for trial in self.trials:
+            for task in trial.plan.stages:
+                if task.output:
+                    found.setdefault(task, []).append(trial)
+        return dict(sorted(found.items(), key=lambda pair: list(STAGES).index(pair[0].stage.name)))
 
-def _cells(
-    load: Callable[[Layer], tuple[Recipe, Stated]],
-    vary: Mapping[str, Sequence[Any]],
-    seeds: int,
-    baseline_names: Sequence[str],
-) -> list[Cell]:
-    """Every cell's recipe is read now, so that a misspelt key or value is refused before any work."""
-    count = seeds
-    for key, values in vary.items():
-        if isinstance(values, str) or not values:
-            raise RedistillError(f"{key} is varied, so it needs a list of values")
-        count *= len(values)
-    if not 0 < count <= _MOST_TRIALS:
-        raise RedistillError(f"this grid has {count:,} students, and it must have from 1 to {_MOST_TRIALS:,}")
-    cells: dict[str, Cell] = {}
-    for values in product(*vary.values()):
-        recipe, stated = load(layer(zip(vary, values, strict=True), "--vary"))
-        if recipe.recover.ipc_start is not None:
-            raise RedistillError("compare makes whole image sets. Set recover.ipc_start=null.")
-        cell = Cell({key: _value_of(recipe, key) for key in vary}, recipe, stated, baseline_names)
-        cells.setdefault(cell.title, cell)
-    return list(cells.values())
+    def list_work(self, runtime: Runtime) -> None:
+        """For `--dry-run`."""
+        tasks = self.tasks()
+        jobs = [(task.stage.name, task.job, trials[0].title) for task, trials in tasks.items() if task.job]
+        timed: dict[str, float] = {}  # By summary, as seeds and learning rates do not change the time.
+        for stage, job, title in jobs:
+            if (summary := job.work.summary) not in timed:
+                timed[summary] = estimated_seconds(job, runtime)
+            say(f"{stage:8} will run: {summary}, in about {tqdm.format_interval(timed[summary])}, for {title}")
+        time = tqdm.format_interval(sum(timed[job.work.summary] for _, job, _ in jobs))
+        say(
+            f"{len(jobs)} stages will run, and {len(tasks) - len(jobs)} are done. They take about {time} on one rank, "
+            f"and {size_text(sum(job.work.disk_bytes for _, job, _ in jobs))} of disk."
+        )
 
+    def run(self, runtime: Runtime, done: Sequence[Task] = ()) -> None:
+        """Each task runs on one rank, so that no result depends on the number of ranks. `done` ran after planning."""
+        ranks, tasks = runtime.ranks, self.tasks()
+        pending = [task for task in tasks if task.job and task not in done]
+        blocked: set[Task] = set()
+        ranks.gather(None)  # No rank is still planning.
+        for stage in STAGES:
+            ready = [task for task in pending if task.stage.name == stage and task not in blocked]
+            errors: list[str | None] = [None] * len(ready)
+            with runtime.watch.listening(), ranks.apart():
+                for at, task in ranks.share(list(enumerate(ready))):
+                    trial = tasks[task][0]
+                    print(f"[{pending.index(task) + 1}/{len(pending)}] {stage} for {trial.title}", flush=True)
+                    errors[at] = self._run(task, trial, runtime)
+            for task, *of_ranks in zip(ready, *ranks.gather(errors), strict=True):
+                for trial, error in product(tasks[task], filter(None, of_ranks)):
+                    self.errors.setdefault((trial.cell, trial.images), error)
+                    blocked.update(trial.plan.stages[trial.plan.stages.index(task) :])
 
-def _value_of(recipe: Recipe, key: str) -> Any:
-    values = recipe.flat()
-    if key in values:
-        return values[key]
-    options, _, name = key.rpartition(".")
-    if options not in values:
-        raise RedistillError(f"--vary takes keys, and {key} is a section")
-    for kind in (int, float):
-        with suppress(TypeError, ValueError):
-            if isinstance(values[options][name], str):
-                return kind(values[options][name])
-    return values[options][name]
+    def _run(self, task: Task, trial: Trial, runtime: Runtime) -> str | None:
+        """Runs the stage as its own command would, in its own run folder. Returns why it failed."""
+        recipe, planner = task.recipe, Planner(self._planner.overwrite, self._planner.splits)
+        try:
+            own = runtime if recipe.runtime == runtime.settings else Runtime.start(recipe.runtime)
+            alone = replace(own, ranks=Ranks(), watch=runtime.watch)
+            with alone.tuned(), explained():
+                plan = planner.plan(recipe, Stated(trial.plan.stated.anywhere), [task.stage.name])
+                carry_out(plan, check(plan), alone)
+        except Exception as error:
+            if not self._go_on:
+                raise
+            if not isinstance(error, RedistillError):  # Most likely in a plug-in, whose author needs to see where.
+                traceback.print_exc()
+            text = str(error) if isinstance(error, RedistillError) else f"{type(error).__name__}: {error}"
+            print(f"failed: {task.stage.name} for {trial.title}: {text}", file=sys.stderr, flush=True)
+            return text
+        return None
 
-
-def _row(trials: dict[str, list[Trial]]) -> dict[str, Any]:
-    errors = {name: next(filter(None, (trial.error for trial in seeds)), None) for name, seeds in trials.items()}
-    if errors["distilled"]:
-        return {"top1": [], "error": errors["distilled"]}
-    found = {name: figures.summary([trial.recipe for trial in trials[name]]) for name in trials if not errors[name]}
-    row = {**found.pop("distilled"), "baselines": found}
-    if "random" in found and found["random"]["students"] != row["students"]:
-        row["improvement_over_random"] = figures.difference(row["top1"], found["random"]["top1"], paired=True)
-    if "full" in found and "hard" in found:
-        row["hard_label_recovery"] = figures.difference(found["full"]["top1"], found["hard"]["top1"], paired=True)
-    if failed := [f"the baseline {name}: {error}" for name, error in errors.items() if error]:
-        row["error"] = "; ".join(failed)
-    return row
+    def scores(self, cell: Cell) -> dict[str, dict[str, Any]]:
+        """The figures of `distilled` and of each baseline, where every seed has been trained."""
+        recipes: dict[str, list[Recipe]] = {}
+        for trial in self.trials:
+            if trial.cell is cell and (cell, trial.images) not in self.errors:
+                recipes.setdefault(trial.images, []).append(trial.plan.recipe)
+        return {images: figures.summary(seeds) for images, seeds in recipes.items()}

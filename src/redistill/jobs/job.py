@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from redistill.errors import RedistillError
 from redistill.jobs.images import ImagesInfo, are_given
@@ -33,6 +34,8 @@ class Products:
     teacher: TeacherInfo | None = None
     images: ImagesInfo | None = None
     labels: LabelsInfo | None = None
+    are_certain: bool = True
+    """False after a planned job that is not predictable. Later stages are planned again once that job has run."""
 
     def require_teacher(self, recipe: Recipe) -> TeacherInfo:
         if self.teacher is None and recipe.teacher.model == NO_TEACHER:
@@ -101,6 +104,10 @@ class Status:
     """Why what is there cannot be kept."""
     done: bool
 
+    @property
+    def is_current(self) -> bool:
+        return self.done and not self.differences
+
 
 @dataclass(frozen=True)
 class Work:
@@ -141,25 +148,31 @@ class Job:
         return nullcontext(runtime)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """How a stage is planned, from the recipe and the products of the stages before it. None of these writes."""
 
     name: str
-    unneeded: Callable[[Recipe, bool], str | None]
-    """Why the recipe has no use for this stage. The flag says that it alone was asked for."""
-    is_read: Callable[[Recipe], bool]
-    """Whether later stages use what is in its folder."""
+    spec: Callable[[Recipe, Products], Spec]
+    """What the result is, whichever folder holds it."""
     status: Callable[[Recipe, Products, Asked], Status]
     plan: Callable[[Recipe, Products], Job]
-    read: Callable[[Recipe, Products], Products]
-    """Adds what is on disk of this stage to the products."""
     reuse: str
     """Advice for someone whose recipe differs from what another run has made here."""
+    unneeded: Callable[[Recipe, bool], str | None] = lambda recipe, alone: None
+    """Why the recipe has no use for the stage, or "" to skip it in silence. The flag: it alone was asked for."""
+    is_read: Callable[[Recipe], bool] = lambda recipe: False
+    """Whether later stages use what is in its folder."""
+    read: Callable[[Recipe, Products], Products] = lambda recipe, inputs: inputs
+    """Adds what is on disk of this stage to the products, under the name that `STAGES` gives its kind of output."""
+    settle: Callable[[Recipe, Recipe], Recipe] = lambda recipe, base: recipe
+    """Replaces the stage's `auto` values before planning. `base` is the recipe without the keys of `--vary`."""
+    scored_on: Callable[[Recipe, Products], list[Any]] = lambda recipe, inputs: []
+    """What changes the stage's score, though not its result. Stages that differ in it are separate tasks."""
 
 
 def output_for(folder: Path, spec: Spec, job: str = "") -> Output:
-    """A stage that finished without skipping unreadable images met none, so leave to skip them changes nothing."""
+    """Ignores `data.skip_unreadable` if the stored stage finished without it, and so had nothing to skip."""
     if spec.settings.get("data.skip_unreadable") and (manifest := read_manifest(folder / MANIFEST)):
         strict = spec.model_copy(update={"settings": spec.settings | {"data.skip_unreadable": False}})
         if not manifest.spec.differences(strict):

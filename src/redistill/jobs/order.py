@@ -8,9 +8,13 @@ from redistill.sources.split import Split
 ORDER = {stage.name: stage for stage in (squeeze.STAGE, recover_plan.STAGE, relabel.STAGE, train.STAGE)}
 
 
-def read_products(recipe: Recipe, inputs: str, split: Split | None = None) -> Products:
-    """What is on disk of the stages that come `before` the named one."""
+def stages_before(name: str) -> list[str]:
+    return list(ORDER)[: list(ORDER).index(name)]
+
+
+def read_products(recipe: Recipe, stage: str, split: Split | None = None) -> Products:
+    """What is on disk of the stages that come before the named one."""
     products = Products(split or Split(recipe.data, recipe.split_seed))
-    for name in list(ORDER)[: list(ORDER).index(inputs)]:
+    for name in stages_before(stage):
         products = ORDER[name].read(recipe, products)
     return products

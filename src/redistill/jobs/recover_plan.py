@@ -215,7 +215,7 @@ def _check_real_images(
     return sum(passes.values())
 
 
-def _output(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_info: ModelInfo) -> Output:
+def _spec(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_info: ModelInfo) -> Spec:
     settings = recipe.recover
     parts = chosen_parts(settings)
     identities = {"classes": digest_of_json(_classes(recipe, inputs, model_info))}
@@ -242,11 +242,13 @@ def _output(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model
         shaping["recover.ipc"] = settings.ipc
     for part in parts:
         identities |= part.code
-    whole = settings.ipc_start is None
-    spec = Spec(
-        kind="images", settings=shaping, inputs=identities, extent={"recover.ipc": settings.ipc} if whole else {}
-    )
-    return output_for(recipe.folder("recover"), spec, "" if whole else f"-{settings.ipc_start}-{settings.ipc}")
+    extent = {"recover.ipc": settings.ipc} if settings.ipc_start is None else {}
+    return Spec(kind="images", settings=shaping, inputs=identities, extent=extent)
+
+
+def _output(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_info: ModelInfo) -> Output:
+    job = "" if recipe.recover.ipc_start is None else f"-{recipe.recover.ipc_start}-{recipe.recover.ipc}"
+    return output_for(recipe.folder("recover"), _spec(recipe, inputs, teacher, model_info), job)
 
 
 def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
@@ -299,11 +301,12 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 
 
 STAGE = Stage(
-    "recover",
-    unneeded,
-    lambda recipe: True,
-    status,
-    plan,
-    read,
+    name="recover",
+    spec=lambda recipe, inputs: _spec(recipe, inputs, *_teacher_and_model_info(recipe, inputs)),
+    status=status,
+    plan=plan,
+    unneeded=unneeded,
+    is_read=lambda recipe: True,
+    read=read,
     reuse="To use those images as they are, run `redistill relabel` and `redistill train` alone.",
 )

@@ -24,7 +24,6 @@ from redistill.recipe.schema import Recipe
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
-from redistill.store.output import Output
 
 _ALWAYS_READ_BYTES = 250_000_000
 _MOST_SHARDS = 200_000
@@ -127,7 +126,7 @@ def _my_share(layout: Layout, writer: LabelWriter, runtime: Runtime, monitor: Mo
 def plan(recipe: Recipe, inputs: Products) -> RelabelJob:
     settings = recipe.labelling
     teacher, images = inputs.require_teacher(recipe), inputs.require_images(recipe)
-    output = _output(recipe, inputs)
+    output = output_for(recipe.folder("relabel"), spec(recipe, inputs))
     layout = layout_for(recipe, teacher.model_info, images)
     if (shards := layout.epochs * layout.batches // layout.shard_batches) > _MOST_SHARDS:
         raise RedistillError(
@@ -155,24 +154,23 @@ def plan(recipe: Recipe, inputs: Products) -> RelabelJob:
     return RelabelJob(recipe, inputs, output, work, outputs, layout, codec)
 
 
-def _output(recipe: Recipe, inputs: Products) -> Output:
+def spec(recipe: Recipe, inputs: Products) -> Spec:
     # Under a budget for the whole store, more epochs would change the earlier ones.
     growing = () if recipe.relabel.max_mb else ("relabel.epochs",)
     settings = recipe.stage_settings("relabel", "data.skip_unreadable", without=growing)
     if recipe.relabel.is_tuned:  # Other labels serve a student at any temperature.
         settings["relabel.temperature"] = recipe.labelling.temperature
-    spec = Spec(
+    return Spec(
         kind="labels",
         settings=settings,
         inputs={"teacher": inputs.require_teacher(recipe).identity, "images": inputs.require_images(recipe).identity},
         extent=recipe.settings(*growing),
     )
-    return output_for(recipe.folder("relabel"), spec)
 
 
 def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
     """A damaged shard is no difference: it is rebuilt."""
-    output = _output(recipe, inputs)
+    output = output_for(recipe.folder("relabel"), spec(recipe, inputs))
     differences, manifest = output.differences(), output.manifest()
     if manifest is None or manifest.spec.kind != "labels":
         return Status(output, differences, done=False)
@@ -205,11 +203,12 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 
 
 STAGE = Stage(
-    "relabel",
-    unneeded,
-    lambda recipe: recipe.train.labels == "stored",
-    status,
-    plan,
-    read,
+    name="relabel",
+    spec=spec,
+    status=status,
+    plan=plan,
+    unneeded=unneeded,
+    is_read=lambda recipe: recipe.train.labels == "stored",
+    read=read,
     reuse="To use those labels as they are, set recover.dir to their images, and run `redistill train` alone.",
 )

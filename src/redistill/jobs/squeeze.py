@@ -29,7 +29,7 @@ from redistill.sources.split import members_by_class
 from redistill.store.features import FEATURES, pack_features
 from redistill.store.files import pack_tensors
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
-from redistill.store.output import Output, is_output
+from redistill.store.output import is_output
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
 from redistill.training.probe import feature_batches
 from redistill.training.training import Training
@@ -102,7 +102,7 @@ class SqueezeJob(Job):
 
 def plan(recipe: Recipe, inputs: Products) -> SqueezeJob:
     settings, train = recipe.squeeze, inputs.split.train
-    output = _output(recipe, inputs)
+    output = output_for(recipe.folder("squeeze"), spec(recipe, inputs))
     model_info = model_info_of_data(recipe, inputs.split, recipe.teacher.model, initial_weights(settings))
     preprocessing, classes = model_info.preprocessing, len(model_info.classes.names)
     teacher = SqueezedTeacher(recipe, output.spec, model_info)
@@ -152,17 +152,17 @@ def _epochs(recipe: Recipe, images: int) -> int:
     return int(np.clip(200_000 // images, 10, 100))
 
 
-def _output(recipe: Recipe, inputs: Products) -> Output:
+def spec(recipe: Recipe, inputs: Products) -> Spec:
     identities = inputs.split.train_inputs("training a teacher", recipe.seed_of("squeeze"))
     if init := initial_weights(recipe.squeeze):
         identities["initial weights"] = weights.identity(recipe.teacher.model, init)
     settings = recipe.stage_settings("squeeze", *_SHAPING, without=("squeeze.val_every", "squeeze.init"))
     identities |= model_code(recipe.teacher.model)
-    return output_for(recipe.folder("squeeze"), Spec(kind="teacher", settings=settings, inputs=identities))
+    return Spec(kind="teacher", settings=settings, inputs=identities)
 
 
 def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
-    output = _output(recipe, inputs)
+    output = output_for(recipe.folder("squeeze"), spec(recipe, inputs))
     return Status(output, differences_of(output), output.is_finished())
 
 
@@ -197,11 +197,12 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 
 
 STAGE = Stage(
-    "squeeze",
-    unneeded,
-    lambda recipe: recipe.teacher.weights is None and recipe.teacher.model != NO_TEACHER,
-    status,
-    plan,
-    read,
+    name="squeeze",
+    spec=spec,
+    status=status,
+    plan=plan,
+    unneeded=unneeded,
+    is_read=lambda recipe: recipe.teacher.weights is None and recipe.teacher.model != NO_TEACHER,
+    read=read,
     reuse=f"To use that teacher as it is, leave out squeeze.dir, and set teacher.weights to its {MODEL}.",
 )

@@ -35,7 +35,6 @@ from redistill.sources.memory import Memory
 from redistill.sources.source import Source
 from redistill.store.files import pack_tensors
 from redistill.store.manifest import Spec, require_manifest
-from redistill.store.output import Output
 from redistill.store.report import REPORT, ClassGroup, Growth, Report
 from redistill.training.augmentations import AUGMENTATIONS, Resizer, growing_sizes
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
@@ -222,7 +221,7 @@ def plan(recipe: Recipe, inputs: Products) -> TrainJob:
         steps=layout.batches * labels.epochs,
         downloads=[*labels.downloads(), *downloads],
     )
-    output = _output(recipe, labels)
+    output = output_for(recipe.folder("train"), spec(recipe, inputs))
     trains_batchnorm = has_batchnorm(model) and not settings.freeze
     return TrainJob(
         recipe, inputs, output, work, inputs, labels, preprocessing, channels, val, overlap, trains_batchnorm
@@ -253,7 +252,8 @@ def _own_preprocessing(recipe: Recipe, labelled: ModelInfo) -> Preprocessing:
     return teachers.model_copy(update={"image_size": image_size})
 
 
-def _output(recipe: Recipe, labels: LabelSource) -> Output:
+def spec(recipe: Recipe, inputs: Products) -> Spec:
+    labels = LABEL_SOURCES[recipe.train.labels](recipe, inputs)
     of_labels, identities = labels.identity()
     settings = recipe.settings("train", "seed", without=("train.val_every", "train.init", "train.original"))
     if init := initial_weights(recipe.train):
@@ -268,7 +268,7 @@ def _output(recipe: Recipe, labels: LabelSource) -> Output:
     settings |= {"train.epochs": labels.epochs, "train.options": own_options} | of_labels
     for code in (model_code(recipe.train.model), *(part.code for part in parts)):
         identities |= code
-    return output_for(recipe.folder("train"), Spec(kind="student", settings=settings, inputs=identities))
+    return Spec(kind="student", settings=settings, inputs=identities)
 
 
 def _validation_identity(recipe: Recipe, inputs: Products) -> str:
@@ -277,18 +277,17 @@ def _validation_identity(recipe: Recipe, inputs: Products) -> str:
 
 def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
     """With other validation images, a finished student is only validated again."""
-    output = _output(recipe, LABEL_SOURCES[recipe.train.labels](recipe, inputs))
+    output = output_for(recipe.folder("train"), spec(recipe, inputs))
     manifest = output.manifest()
     validated = manifest is not None and manifest.details.get("validation") == _validation_identity(recipe, inputs)
     return Status(output, differences_of(output), validated and output.is_finished())
 
 
 STAGE = Stage(
-    "train",
-    lambda recipe, alone: None,
-    lambda recipe: False,
-    status,
-    plan,
-    lambda recipe, inputs: inputs,
+    name="train",
+    spec=spec,
+    status=status,
+    plan=plan,
+    scored_on=lambda recipe, inputs: [inputs.split.val_identity(), recipe.settings("data.val_crop")],
     reuse="Leave out train.dir, or choose another.",
 )

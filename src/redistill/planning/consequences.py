@@ -7,7 +7,8 @@ from pathlib import Path
 from redistill.errors import RedistillError, listed
 from redistill.jobs.job import Asked
 from redistill.jobs.order import ORDER
-from redistill.planning.decisions import Decision, Decisions
+from redistill.planning.folders import with_folders
+from redistill.planning.planner import RunPlan, Task
 from redistill.planning.recorded import used_manifest
 from redistill.recipe.loading import may_replace, saved_recipe
 from redistill.recipe.schema import STAGES, Recipe
@@ -27,27 +28,27 @@ class Consequences:
     """Later stages that --overwrite clears."""
 
 
-def consequences_of(decisions: Decisions) -> Consequences:
+def consequences_of(plan: RunPlan) -> Consequences:
     """The run's recipe follows the command up to the last stage that runs in the run's own folder for it.
 
     A stage that is sent to another folder keeps its recipe there.
     """
-    recipe, found = decisions.recipe, Consequences()
+    recipe, found = plan.recipe, Consequences()
     own_file = recipe.run_dir / SAVED_NAME
     saved = saved_recipe(recipe.run_dir)
-    running = [decision for decision, _ in decisions.jobs]
+    running = [task for task, _ in plan.jobs]
     if saved is None:
         found.recipes[own_file] = recipe
     else:
-        at_home = [d for d in running if is_same(recipe.folder(d.stage.name), saved.folder(d.stage.name))]
-        _check_kept_stages(decisions, saved, must_agree=bool(at_home) or not running)
+        at_home = [task for task in running if is_same(recipe.folder(task.stage.name), saved.folder(task.stage.name))]
+        _check_kept_stages(plan, saved, must_agree=bool(at_home) or not running)
         if at_home:
-            found.recipes[own_file] = _with_later_stages(decisions, at_home[-1], saved, found.stale)
-        for decision in running:
-            folder = recipe.folder(decision.stage.name)
-            if decision not in at_home and not is_same(folder, recipe.run_dir):
-                found.recipes[folder / SAVED_NAME] = _from_anywhere(recipe, folder)
-        _tell_of_later_settings(decisions, saved, found)
+            found.recipes[own_file] = _with_later_stages(plan, at_home[-1], saved, found.stale)
+        for task in running:
+            folder = recipe.folder(task.stage.name)
+            if task not in at_home and not is_same(folder, recipe.run_dir):
+                found.recipes[folder / SAVED_NAME] = with_folders(recipe, folder, {s: recipe.folder(s) for s in STAGES})
+        _tell_of_later_settings(plan, saved, found)
 
     for file in [file for file in found.recipes if not running or not may_replace(file)]:
         unsaved = found.recipes.pop(file)
@@ -56,37 +57,31 @@ def consequences_of(decisions: Decisions) -> Consequences:
     return found
 
 
-def _from_anywhere(recipe: Recipe, folder: Path) -> Recipe:
-    """The recipe as one kept in `folder` must state it: with the place of every stage."""
-    sections = {stage: getattr(recipe, stage).model_copy(update={"dir": recipe.folder(stage)}) for stage in STAGES}
-    return recipe.model_copy(update={"run_dir": folder, **sections})
-
-
 def _is_own(folder: Path, run_dir: Path) -> bool:
     owner = owner_of(folder)
     return owner is not None and is_same(owner, run_dir)
 
 
-def _check_kept_stages(decisions: Decisions, saved: Recipe, must_agree: bool) -> None:
+def _check_kept_stages(plan: RunPlan, saved: Recipe, must_agree: bool) -> None:
     """Other real images or another teacher do not reach a stage that is used as it is."""
-    recipe = decisions.recipe
+    recipe = plan.recipe
     then, now = saved.flat(), recipe.flat()
     keys = [key for key in now if key.startswith(_INPUT_KEYS) and now[key] != then[key]]
-    for decision in decisions.stages if keys else []:
-        stage, folder = decision.stage, recipe.folder(decision.stage.name)
-        is_used = decision.output is None and stage.is_read(recipe)
+    for task in plan.stages if keys else []:
+        stage, folder = task.stage, recipe.folder(task.stage.name)
+        is_used = task.output is None and stage.is_read(recipe)
         is_elsewhere = not is_same(folder, saved.folder(stage.name)) and is_output(saved.folder(stage.name))
-        if must_agree and is_used and is_elsewhere and decision.outputs == decision.inputs:
+        if must_agree and is_used and is_elsewhere and task.outputs == task.inputs:
             raise RedistillError(
                 f"{stage.name}.dir is {folder}, which holds no finished {STAGES[stage.name]}, but this run's is in "
                 f"{saved.folder(stage.name)}. Leave the setting out."
             )
-        if decision.output or not used_manifest(recipe, stage) or not _is_own(folder, recipe.run_dir):
+        if task.output or not used_manifest(recipe, stage) or not _is_own(folder, recipe.run_dir):
             continue
         differences = []
         with suppress(RedistillError):  # What it was made from need not be on this machine.
             if stage.unneeded(recipe, False) is None:
-                differences = stage.status(recipe, decision.inputs, Asked()).output.differences()
+                differences = stage.status(recipe, task.inputs, Asked()).output.differences()
         if not differences:
             continue
         changes = listed([f"{key} (was {then[key]}, is now {now[key]})" for key in keys])
@@ -96,9 +91,9 @@ def _check_kept_stages(decisions: Decisions, saved: Recipe, must_agree: bool) ->
         notice(problem)
 
 
-def _with_later_stages(decisions: Decisions, last: Decision, saved: Recipe, stale: list[Output]) -> Recipe:
+def _with_later_stages(plan: RunPlan, last: Task, saved: Recipe, stale: list[Output]) -> Recipe:
     """The run's recipe. A later stage keeps its saved settings, unless it is cleared, which adds it to `stale`."""
-    recipe, products = decisions.recipe, last.outputs
+    recipe, products = plan.recipe, last.outputs
     later = list(ORDER.values())[list(ORDER).index(last.stage.name) + 1 :]
     kept = {stage.name: getattr(saved, stage.name) for stage in later if is_output(saved.folder(stage.name))}
     own = recipe.model_copy(update=kept)
@@ -107,10 +102,8 @@ def _with_later_stages(decisions: Decisions, last: Decision, saved: Recipe, stal
         folder = own.folder(stage.name)
         manifest = read_manifest(folder / MANIFEST)
         try:
-            if stage.name not in kept or stage.unneeded(own, False):
-                products = stage.read(own, products)
-                continue
-            if not stage.status(own, products, Asked()).differences:
+            is_kept = stage.name in kept and stage.unneeded(own, False) is None
+            if not is_kept or not stage.status(own, products, Asked()).differences:
                 products = stage.read(own, products)
                 continue
         except RedistillError:
@@ -118,7 +111,7 @@ def _with_later_stages(decisions: Decisions, last: Decision, saved: Recipe, stal
                 continue
         follows_stale = True
         record = manifest or read_manifest(folder / ".progress.json")
-        if decisions.overwrite and record and _is_own(folder, recipe.run_dir):
+        if plan.overwrite and record and _is_own(folder, recipe.run_dir):
             stale.append(Output(folder, record.spec))
             notice(f"{folder} was made from what is redone, so --overwrite clears it too")
             if is_same(folder, recipe.folder(stage.name)):
@@ -131,10 +124,10 @@ def _with_later_stages(decisions: Decisions, last: Decision, saved: Recipe, stal
     return own
 
 
-def _tell_of_later_settings(decisions: Decisions, saved: Recipe, found: Consequences) -> None:
-    recipe = decisions.recipe
-    later = list(STAGES)[len(decisions.stages) :]
+def _tell_of_later_settings(plan: RunPlan, saved: Recipe, found: Consequences) -> None:
+    recipe = plan.recipe
+    later = list(STAGES)[len(plan.stages) :]
     now, kept = recipe.flat(), found.recipes.get(recipe.run_dir / SAVED_NAME, saved).flat()
-    for key in sorted(decisions.stated.in_command):
+    for key in sorted(plan.stated.in_command):
         if key.split(".")[0] in later and now[key] != kept[key]:
             notice(f"{key} has no effect on this command, and the saved recipe keeps {kept[key]}")

@@ -1,18 +1,26 @@
 """All that a command reads and writes, checked together."""
 
 import os
+from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
 from redistill.errors import RedistillError
 from redistill.jobs.images import are_given
-from redistill.planning.decisions import Decisions
+from redistill.jobs.job import Job
 from redistill.recipe.schema import STAGES, Recipe
 from redistill.recipe.stored import is_run_folder
 from redistill.runtime.metrics import events_folder, metrics_file
 from redistill.sources.listing import has_images
 from redistill.sources.split import Split
+from redistill.store.files import require_space
 from redistill.store.output import is_inside, is_output, is_same, other_owner
+
+
+def with_folders(recipe: Recipe, run_dir: Path, folders: Mapping[str, Path | None]) -> Recipe:
+    """The recipe in another run folder, with these stages in these folders."""
+    sections = {stage: getattr(recipe, stage).model_copy(update={"dir": folder}) for stage, folder in folders.items()}
+    return recipe.model_copy(update={"run_dir": run_dir, **sections})
 
 
 def log_name(recipe: Recipe, stage: str) -> str:
@@ -39,14 +47,14 @@ def check_places(recipe: Recipe) -> None:
             )
 
 
-def check_writes(decisions: Decisions) -> None:
-    recipe = decisions.recipe
-    if not decisions.jobs:
+def check_writes(recipe: Recipe, jobs: Mapping[str, Job]) -> None:
+    """`jobs`: by the name of their stage."""
+    if not jobs:
         return
     _check_run_folder(recipe)
     _check_outside_images("the run folder", recipe.run_dir, recipe)
-    for decision, job in decisions.jobs:
-        key, folder = f"{decision.stage.name}.dir", job.output.folder
+    for stage, job in jobs.items():
+        key, folder = f"{stage}.dir", job.output.folder
         if owner := other_owner(folder, recipe.run_dir):
             raise RedistillError(
                 f"{key} is {folder}, which belongs to the run {owner}, and so is only read. It would need more work "
@@ -58,6 +66,8 @@ def check_writes(decisions: Decisions) -> None:
         for name, weights in _weights_files(recipe).items():
             if any(is_same(folder / file, weights) for file in job.output.ours() if file.endswith(weights.name)):
                 raise RedistillError(f"{name} is {weights}, which this command would replace. Copy it elsewhere first.")
+        written = sum(path.stat().st_size for name in job.output.ours() if (path := folder / name).exists())
+        require_space(folder, job.work.disk_bytes - written, job.work.less_disk)
 
 
 def _check_run_folder(recipe: Recipe) -> None:

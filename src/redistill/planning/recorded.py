@@ -31,26 +31,10 @@ def used_manifest(recipe: Recipe, stage: Stage) -> Manifest | None:
     return manifest if manifest and manifest.spec.kind == STAGES[stage.name] else None
 
 
-def completed(
-    recipe: Recipe,
-    stated: Stated,
-    split: Split,
-    stages: Sequence[Stage],
-    used_as_they_are: Sequence[Stage],
-    names: Sequence[str],
-    overwrite: bool,
-) -> tuple[Recipe, Split]:
-    """The last step of loading a recipe: nothing changes it after this. `names`: the stages that were asked for."""
-    recipe, split = _with_recorded_split(recipe, stated, split, stages, names, overwrite)
-    for stage in used_as_they_are:
-        recipe = with_recorded_settings(recipe, stated, stage)
-    return recipe, split
-
-
-def _with_recorded_split(
+def with_recorded_split(
     recipe: Recipe, stated: Stated, split: Split, stages: Sequence[Stage], names: Sequence[str], overwrite: bool
-) -> tuple[Recipe, Split]:
-    """Hold out the images that were held out when the teacher and the images were made."""
+) -> Recipe:
+    """Hold out the images that were held out when the teacher and the images were made. `names` were asked for."""
     origins = origin_of_weights(recipe.teacher.weights)
     with suppress(RedistillError):
         if origins and not split.holds_out:  # Then no held-out image could be one that this teacher has seen.
@@ -65,7 +49,7 @@ def _with_recorded_split(
                 origins.append(own)
     origin = next((origin for origin in reversed(origins) if origin.holdout and _is_of(origin, split)), None)
     if origin is None:
-        return recipe, split
+        return recipe
 
     changes: dict[str, Any] = {}
     if origin.holdout != recipe.data.holdout:
@@ -75,13 +59,12 @@ def _with_recorded_split(
     if split.listed_val is not None and not recipe.data.always_hold_out:
         changes["data.always_hold_out"] = True
     if not changes:
-        return recipe, split
+        return recipe
     _refuse_contradictions(recipe, stated, changes, origin.folder)
     notice(
         f"the held-out images stay those that {origin.folder} was made without: {origin.holdout}, seed {origin.seed}"
     )
-    recipe = changed(recipe, changes)
-    return recipe, Split(recipe.data, recipe.split_seed)
+    return changed(recipe, changes)
 
 
 def _is_of(origin: Origin, split: Split) -> bool:
@@ -98,7 +81,7 @@ def with_recorded_settings(recipe: Recipe, stated: Stated, stage: Stage) -> Reci
     seed = recorded.pop("seed", recipe.seed_of(stage.name))
     if seed != recipe.seed_of(stage.name):
         recorded[f"{stage.name}.seed"] = seed
-    if values[_SKIP]:  # Leave to skip changes nothing that finished without it.
+    if values[_SKIP]:  # A stage that finished without it had nothing to skip.
         recorded.pop(_SKIP, None)
     for key, value in {"recover.quality": recipe.recover.image_quality, _TEMPERATURE: recipe.train.temperature}.items():
         if values[key] == "auto" and recorded.get(key) == value:

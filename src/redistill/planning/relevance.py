@@ -10,7 +10,7 @@ from redistill.jobs.job import Products
 from redistill.methods import schedules
 from redistill.methods.registry import CANVASES, LOSSES, STARTS, needs_of
 from redistill.models.registry import input_channels
-from redistill.planning.decisions import Decisions
+from redistill.planning.planner import RunPlan
 from redistill.recipe.schema import DEFAULTS, ENCODING_KEYS, Augmentation, Optimisation, Recipe, Recover
 from redistill.runtime.console import notice
 from redistill.sources.folder import FolderSource
@@ -23,7 +23,7 @@ _OF_THE_LOOP = """iterations batch_size lr lr_scale loss views crop_scale own_cr
 milestone rounds residual canvas"""
 
 
-def tell_of_idle_keys(decisions: Decisions) -> None:
+def tell_of_idle_keys(decisions: RunPlan) -> None:
     """Of the keys that the user set, since a shipped recipe may hold some for other methods."""
     by_reason = defaultdict(list)
     told: set[str] = set()
@@ -36,7 +36,7 @@ def tell_of_idle_keys(decisions: Decisions) -> None:
         notice(f"no effect, as {reason}: {listed(keys, 12)}")
 
 
-def _idle(decisions: Decisions) -> Iterator[Idle]:
+def _idle(decisions: RunPlan) -> Iterator[Idle]:
     recipe = decisions.recipe
     for decision in decisions.stages:
         name = decision.stage.name
@@ -63,7 +63,7 @@ def _keys(section: str, names: str) -> list[str]:
     return [f"{section}.{name}" for name in names.split()]
 
 
-def _data(decisions: Decisions) -> Iterator[Idle]:
+def _data(decisions: RunPlan) -> Iterator[Idle]:
     data = decisions.recipe.data
     if data.name is None or (data.train and data.val):
         yield "no named data set is read", _keys("data", "root download")
