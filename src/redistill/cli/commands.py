@@ -54,6 +54,8 @@ def run_stages(options: Namespace) -> None:
 def _print_scores(report: Report) -> None:
     for age, group in report.growth or ():
         score = "no score" if group.top1 is None else f"top-1 {group.top1:.2f} % on {group.val_images:,} images"
+        if group.unchecked and group.top1 is not None:
+            score += " (unchecked: the photos that the old images were made from are unknown, and may be among these)"
         if group.without_val_images:
             score += f"; no validation images of {listed(group.without_val_images)}"
         if group.classes:
@@ -61,7 +63,7 @@ def _print_scores(report: Report) -> None:
     if not report.val_images:
         return
     accuracy = f"top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %"
-    say(f"student accuracy: {accuracy}, on {report.val_images:,} validation images")
+    say(f"student accuracy: {accuracy}, on {report.val_images:,} validation images{report.coverage}")
     if report.val_overlap and report.overlap_left_out:
         say(f"{report.val_overlap:,} more were also training images, and are left out of the score")
     elif report.val_overlap:  # A report of format 1.

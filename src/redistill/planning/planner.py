@@ -115,9 +115,7 @@ class Planner:
             products = outputs
         return RunPlan(recipe, stated, tasks, products, self.overwrite)
 
-    def _settled(
-        self, recipe: Recipe, stated: Stated, names: Sequence[str], reasons: _Reasons
-    ) -> Recipe:
+    def _settled(self, recipe: Recipe, stated: Stated, names: Sequence[str], reasons: _Reasons) -> Recipe:
         """The last step of loading a recipe: only its folders change after this."""
         split = self.splits(recipe.data, recipe.split_seed)
         recipe = with_recorded_split(recipe, stated, split, list(reasons), names, self.overwrite)

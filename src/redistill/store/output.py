@@ -24,6 +24,14 @@ _OVERWRITE = (
 _OWNER = ".owner"
 
 
+class Differs(RedistillError):
+    """A folder holds a result that was made with other settings or inputs."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem}\n{advice}".rstrip())
+        self.problem = problem
+
+
 def is_claimed(folder: Path) -> bool:
     """Whether a stage has begun here and not finished."""
     return any(folder.glob(".progress*.json"))
@@ -62,12 +70,12 @@ class Output:
     def _checkpoints(self) -> Iterator[Path]:
         return self.folder.glob(_CHECKPOINTS.format(job=self.job))
 
-    def refusal(self, differences: list[str], advice: str = _OVERWRITE) -> RedistillError:
+    def refusal(self, differences: list[str], advice: str = _OVERWRITE) -> Differs:
         shown = differences[:12]
         if len(differences) > 12:
             shown.append(f"and {len(differences) - 12} more")
         lines = "\n  ".join(shown)
-        return RedistillError(f"what is in {self.folder} differs from what was asked for:\n  {lines}\n{advice}")
+        return Differs(f"what is in {self.folder} differs from what was asked for:\n  {lines}", advice)
 
     def is_finished(self, deep: bool = False) -> bool:
         """Whether the manifest is for `spec`, and its files match it: in size or, if `deep`, in digest."""

@@ -4,7 +4,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from redistill.errors import listed
+
 REPORT = "report.json"
+
+
+def coverage_text(scored: list[str], classes: int) -> str:
+    return "" if len(scored) == classes else f", of only {len(scored)} of the {classes} classes: {listed(scored, 10)}"
 
 
 class ClassGroup(BaseModel):
@@ -13,6 +19,8 @@ class ClassGroup(BaseModel):
     """Percent, of these classes' validation images, when the student chooses among all classes."""
     val_images: int
     without_val_images: list[str]
+    unchecked: bool = False
+    """Whether the earlier run's training photos are unknown, as with a pack, and so may be among these images."""
 
 
 class Growth(BaseModel):
@@ -51,6 +59,16 @@ class Report(BaseModel):
     views: int
     growth: Growth | None = None
     """Only for a run that `add` made."""
+
+    @property
+    def scored_classes(self) -> list[str]:
+        """The classes that have validation images."""
+        return list(self.per_class or self.classes)
+
+    @property
+    def coverage(self) -> str:
+        """A clause that names the classes which the score covers, or nothing if it covers them all."""
+        return coverage_text(self.scored_classes, len(self.classes))
 
     def as_json(self) -> str:
         return self.model_dump_json(indent=1, exclude=None if self.growth else {"growth"}) + "\n"
