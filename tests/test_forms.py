@@ -1,5 +1,6 @@
 """Data in archives, shards, tables and arrays, on disk and on the Hub."""
 
+import csv
 import hashlib
 import io
 import json
@@ -183,11 +184,25 @@ def flipped(path, at):
     return path
 
 
+def zeroed(path, at):
+    data = path.read_bytes()
+    path.write_bytes(data[:at] + bytes(512) + data[at + 512 :])
+    return path
+
+
+def doubled(path):
+    path.write_bytes(2 * path.read_bytes())
+    return path
+
+
 BAD_ARCHIVES = {
     "cut zip": (lambda files: cut(write_zip(Path("a.zip"), files), 9000), "cut short"),
     "tar cut in a file": (lambda files: cut(write_tar(Path("a.tar"), files), 1000), "cut short"),
     "tar cut between files": (lambda files: cut(write_tar(Path("a.tar"), files), 1536 * 20), "cut short"),
     "tar with a bad header": (lambda files: flipped(write_tar(Path("a.tar"), files), 1536 * 20), "damaged"),
+    "tar with a zeroed header": (lambda files: zeroed(write_tar(Path("a.tar"), files), 1536 * 20), "byte 30720"),
+    "joined tars": (lambda files: doubled(write_tar(Path("a.tar"), files)), "joined by `cat`"),
+    "joined tar.gz": (lambda files: doubled(write_tar(Path("a.tgz"), files, "w:gz")), "joined by `cat`"),
     "cut tar.gz": (lambda files: cut(write_tar(Path("a.tar.gz"), files, "w:gz"), 9000), "cut short"),
     "tar.gz with a bad sum": (lambda files: flipped(write_tar(Path("a.tgz"), files, "w:gz"), -6), "damaged"),
     "empty file": (lambda files: cut(write_zip(Path("a.zip"), files), 0), "cut short"),
@@ -387,7 +402,7 @@ def test_a_table_is_parsed_again_only_when_it_changes_or_its_files_move(table, m
     path = table(CSV.replace(".png", ""))
     before = opened(path).fingerprint()
     with monkeypatch.context() as patch:
-        patch.delattr(pd, "read_csv")
+        patch.delattr(csv, "reader")
         assert opened(path).fingerprint() == before
     (path.parent / "ant/000.png").rename(path.parent / "ant/000.jpg")
     assert opened(path).names[0] == "ant/000.jpg"

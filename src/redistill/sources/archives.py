@@ -1,6 +1,6 @@
 """Zip and tar files, unpacked once into the cache.
 
-`shutil.unpack_archive` will not do: it has no limit on size, and takes a tar that was cut between members for whole.
+`shutil.unpack_archive` has no limit on size, and accepts a tar that was cut short between two members.
 """
 
 import lzma
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
@@ -139,9 +139,10 @@ def _inside(archive: Path, name: str, shown: str | None = None) -> str:
     return clean
 
 
-def _link_target(archive: Path, name: str, target: str) -> str:
-    """A symbolic link's target is relative to the link's own folder."""
-    return _inside(archive, posixpath.join(posixpath.dirname(name), target), f"{name} -> {target}")
+def _link_target(archive: Path, name: str, target: str, is_symbolic: bool = True) -> str:
+    """A symbolic link's target is relative to the link's own folder, and a hard link's to the archive."""
+    path = posixpath.join(posixpath.dirname(name), target) if is_symbolic else target
+    return _inside(archive, path, f"{name} -> {target}")
 
 
 def _zip_members(archive: Path, file: Any) -> Iterator[Member]:
@@ -160,31 +161,25 @@ def _zip_members(archive: Path, file: Any) -> Iterator[Member]:
             yield Member(name, info.file_size, chunks)
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the archive's end, and would silently lose what follows."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
-                raise
-            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
-
-
 def _tar_members(archive: Path, file: Any) -> Iterator[Member]:
-    with tarfile.open(fileobj=file, mode="r:*", tarinfo=_StrictHeader) as opened:
+    with tarfile.open(fileobj=file, mode="r:*") as opened:
         is_compressed = opened.fileobj is not file
         while (info := opened.next()) is not None:
             opened.members.clear()  # type: ignore[attr-defined]  # Or it would keep a record of every member.
             name = _inside(archive, info.name)
             chunks = partial(_chunks, archive, name, partial(opened.extractfile, info))
-            if info.issym():
-                yield Member(name, 0, chunks, link=_link_target(archive, name, info.linkname))
-            elif info.islnk():
-                yield Member(name, 0, chunks, link=_inside(archive, info.linkname, f"{name} -> {info.linkname}"))
+            if info.issym() or info.islnk():
+                yield Member(name, 0, chunks, link=_link_target(archive, name, info.linkname, info.issym()))
             elif info.isfile():
                 yield Member(name, info.size, chunks, None if is_compressed or info.issparse() else info.offset_data)
-        while is_compressed and opened.fileobj and opened.fileobj.read(1 << 20):
-            pass  # The checksum comes last.
+        _require_end(opened.fileobj, opened.offset)
+
+
+def _require_end(stream: Any, offset: int) -> None:
+    """tarfile stops in silence at any header that is missing, damaged or zero. Only zeros may follow that."""
+    stream.seek(offset)
+    while chunk := stream.read(1 << 20):  # A compressed stream's checksum is checked at its end.
+        if chunk.strip(b"\0"):
+            raise tarfile.ReadError(f"it goes on after a bad header at byte {offset}, as tars joined by `cat` also do")
+    if stream.tell() < offset + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"it stops at byte {offset}")

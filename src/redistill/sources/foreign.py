@@ -1,7 +1,7 @@
 """A user's own data set, read through the user's own loader and collate."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,25 +20,18 @@ _CHECKED_SAMPLES = 1_000
 _MOST_CLASSES = 1_000_000
 
 
-class Registration(NamedTuple):
-    name: str
-    train: Any
-    val: Any
-    loader_class: Callable[..., Any] | None
-    dims: Sequence[int | None] | None
-    classes: Sequence[str] | None
-
-
 class ForeignSource(Source):
-    def __init__(self, registration: Registration, dataset: Any, split: str) -> None:
-        self.where = f"{registration.name} ({split})"
+    """The arguments are `register_dataset`'s."""
+
+    def __init__(
+        self, where: str, dataset: Any, loader_class: Any, dims: Sequence[int | None] | None, classes: Any
+    ) -> None:
+        self.where, self._loader_class, self._dims = where, loader_class, dims and tuple(dims)
         self._dataset = dataset if hasattr(dataset, "__getitem__") and not isinstance(dataset, type) else dataset()
-        self._loader_class = registration.loader_class
-        self._dims = registration.dims
         if not hasattr(self._dataset, "__len__") or not len(self._dataset):
             raise RedistillError(f"{self.where} must be a map-style data set, with a length and at least one sample")
         given, contents = self._scan()
-        names = list(map(str, registration.classes or getattr(self._dataset, "classes", None) or ()))
+        names = list(map(str, classes or getattr(self._dataset, "classes", None) or ()))
         labels: list[Any] = plain_labels(given, self.where, names)
         known = set(labels) - {None}
         if all(isinstance(label, str) for label in known):

@@ -1,11 +1,11 @@
 """Data set repositories on the Hugging Face Hub. Their files are fetched once, into the Hub's own cache."""
 
-import errno
 import json
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -94,10 +94,6 @@ def _repository(name: str, revision: str | None) -> Repository:
     return repository
 
 
-def _is_about_the_disk(error: Exception) -> bool:
-    return isinstance(error, OSError) and (error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT))
-
-
 @contextmanager
 def hub_errors(what: str) -> Iterator[None]:
     """Turns a failed call of `huggingface_hub` into a refusal."""
@@ -109,7 +105,8 @@ def hub_errors(what: str) -> Iterator[None]:
         raise RedistillError(f"{what} is not a repository's name. Write OWNER/NAME.") from None
     except Exception as error:
         # The library's HTTP client differs between its releases, and so do the classes of its errors.
-        if isinstance(error, RedistillError) or _is_about_the_disk(error):
+        is_about_the_disk = isinstance(error, OSError) and (error.filename or error.errno in (ENOSPC, EDQUOT))
+        if isinstance(error, RedistillError) or is_about_the_disk:
             raise
         cause = error if hasattr(error, "response") or not hasattr(error.__cause__, "response") else error.__cause__
         status = getattr(getattr(cause, "response", None), "status_code", None)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from redistill.errors import RedistillError, listed
+from redistill.recipe.schema import Data
 
 Label = int | str
 
@@ -112,8 +113,14 @@ def classes_of(values: Sequence[Any], where: str, names: Sequence[str] = ()) -> 
     return classes, torch.from_numpy(np.fromiter(targets, np.int64, len(labels)))
 
 
-def require_classes(column: str, chosen: str | None, classes: Sequence[str], rows: int, where: str) -> None:
-    """Refuse a column of ids or captions, or one with several tags in a cell, unless the recipe insists."""
+def classes_in_column(
+    column: str, values: Sequence[Any], where: str, data: Data, names: Sequence[str] = ()
+) -> tuple[list[str], torch.Tensor]:
+    """`classes_of`, but a column of ids, of captions or of several tags is refused, unless the recipe insists."""
+    classes, targets = classes_of(values, where, names)
+    chosen, rows = data.label_column, len(values)
+    if names:
+        return classes, targets
     if chosen is None and not is_usual("label", column) and rows > _FEW_ROWS and len(classes) > 0.9 * rows:
         raise RedistillError(
             f"{where} has no column of classes: {column!r} has {len(classes):,} different values in {rows:,} rows. "
@@ -124,6 +131,7 @@ def require_classes(column: str, chosen: str | None, classes: Sequence[str], row
             f"{where} has several tags in a cell of {column!r}, such as {example!r:.60}, and an image needs one class. "
             "If each value is one class, call that column `label`, and set data.label_column=label."
         )
+    return classes, targets
 
 
 def _tagged(column: str, classes: Sequence[str]) -> str | None:

@@ -1,9 +1,9 @@
 """How a folder is laid out: its images and classes, in `ImageFolder`'s order, its splits, and its tables of labels."""
 
-import csv
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from redistill.errors import RedistillError, listed
+from redistill.recipe.stored import SAVED_NAME, has_our_header, is_run_folder
 from redistill.sources.decode import EXTENSIONS
 from redistill.sources.labels import Unlabelled
 from redistill.store.catalog import Names
@@ -94,7 +95,7 @@ def walk(root: Path, below: str = "", ancestors: tuple[str, ...] = ()) -> Iterat
     if real in ancestors:  # A link back up would never end.
         return
     found = entries(Path(real))
-    if below and (_is_output(Path(real), found) or _is_run(Path(real), found)):
+    if below and _is_output(Path(real), found):
         return
     if found.images:
         yield below, found.images
@@ -103,23 +104,13 @@ def walk(root: Path, below: str = "", ancestors: tuple[str, ...] = ()) -> Iterat
 
 
 def _is_output(folder: Path, found: Entries) -> bool:
+    """A run, or a stage's folder. A saved recipe alone is not enough: someone may have copied it among their images."""
     if any(re.fullmatch(r"\.redistill-run|\.progress.*\.json", name) for name in found.others):
         return True
-    return b'"format": "redistill"' in _head(folder / "manifest.json")
-
-
-def _is_run(folder: Path, found: Entries) -> bool:
-    """A saved recipe alone is not enough: someone may have copied it in among their images."""
-    inner = (folder / name for name in found.folders)
-    is_saved = _head(folder / "recipe.yaml").startswith(b"# Saved by redistill.")
-    return is_saved and any(_is_output(path, entries(path)) for path in inner)
-
-
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(64)
+    with suppress(OSError), (folder / "manifest.json").open("rb") as manifest:
+        if b'"format": "redistill"' in manifest.read(64):
+            return True
+    return has_our_header(folder / SAVED_NAME) and is_run_folder(folder)
 
 
 def has_images(root: Path) -> bool:
@@ -175,12 +166,10 @@ def annotations(root: Path) -> Path | None:
     return next(filter(os.path.isfile, tables), None)
 
 
-def _annotation_rows(table: str, lines: list[str]) -> Iterator[tuple[str, str]]:
+def _annotation_rows(table: Path) -> Iterator[tuple[str, str]]:
     """Each image's name and class, without the box that follows them."""
-    if table.endswith(".csv"):
-        yield from ((row[0], row[1].split()[0]) for row in csv.reader(lines) if len(row) > 1 and row[1].strip())
-        return
-    for line in lines:
+    text = table.read_text(encoding="utf-8-sig", errors="replace")
+    for line in (re.sub('[,"]', " ", text) if table.suffix == ".csv" else text).splitlines():
         if "\t" in line.strip():
             name, label, *_ = re.split(r"\s*\t\s*", line.strip())
             yield name, re.sub(r"( +\d+){4}$", "", label)
@@ -189,8 +178,7 @@ def _annotation_rows(table: str, lines: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _list_annotated(root: Path, table: Path) -> Listing:
-    lines = table.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    class_of = {Path(name.strip()).stem: label for name, label in _annotation_rows(table.name, lines)}
+    class_of = {Path(name.strip()).stem: label for name, label in _annotation_rows(table)}
     found = [(name, Path(name).stem) for name in image_files(root)]
     if unlisted := [name for name, stem in found if stem not in class_of]:
         raise RedistillError(f"{table} gives no class for these images in {root}: {listed(unlisted)}")

@@ -1,5 +1,6 @@
 """What form `data.train` or `data.val` has, and which of its splits is used for what."""
 
+import fnmatch
 import os
 import posixpath
 from collections.abc import Callable, Sequence
@@ -19,14 +20,7 @@ from redistill.sources.cache import Facts, remembered
 from redistill.sources.folder import FilesSource, FolderSource
 from redistill.sources.labels import Unlabelled, is_usual
 from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, Listing, entries, has_images, is_image, ranked, split_in
-from redistill.sources.packed import (
-    PackedSource,
-    is_saved_dataset,
-    is_webdataset,
-    open_parquet,
-    open_saved_dataset,
-    read_webdataset,
-)
+from redistill.sources.packed import PackedSource, is_saved_dataset, is_webdataset, open_arrow, read_webdataset
 from redistill.sources.source import Parts, Source
 from redistill.store.catalog import Names
 from redistill.store.files import digest_of_file
@@ -44,19 +38,20 @@ def open_location(location: Path, data: Data, split: str) -> Source:
 
 def open_own_val(location: Path, data: Data) -> Source | None:
     """The validation split that `location` holds beside its training split, if any."""
-    if not (hub.is_hub(location) or location.exists() or shards.is_pattern(location)):
-        return None
-    parts = _parts(location, data)
+    is_there = hub.is_hub(location) or location.exists() or shards.is_pattern(location)
+    parts = _parts(location, data) if is_there else {}
     return _choose_split(parts, location_text(location), "val") if len(parts) > 1 else None
 
 
 def _require_split(parts: Parts, where: str, split: str) -> Source:
+    """`split` is any name of a training or validation split."""
     if len(parts) == 1:
         return next(iter(parts.values()))().labelled()
-    if (source := _choose_split(parts, where, split)) is None:
-        wanted = "training" if split == "train" else "labelled validation"
+    key = "train" if split_in(split) in TRAIN_NAMES else "val"
+    if (source := _choose_split(parts, where, key)) is None:
+        wanted = "training" if key == "train" else "labelled validation"
         raise RedistillError(
-            f"{where} holds splits ({listed(list(parts))}), but no {wanted} split. Set data.{split} to one itself."
+            f"{where} holds splits ({listed(list(parts))}), but no {wanted} split. Set data.{key} to one itself."
         )
     return source
 
@@ -71,15 +66,15 @@ def _choose_split(parts: Parts, where: str, split: str) -> Source | None:
         except Unlabelled:
             if split == "train":
                 raise
-            _say_once(f"{where}: its split {name} has no labels, and is not used")
+            say_once(f"{where}: its split {name} has no labels, and is not used")
         else:
             use = "training" if split == "train" else "validating"
-            _say_once(f"{where} holds the splits {listed(list(parts))}: {use} on {name}")
+            say_once(f"{where} holds the splits {listed(list(parts))}: {use} on {name}")
             return source
     return None
 
 
-def _say_once(line: str) -> None:
+def say_once(line: str) -> None:
     if first_time(line):
         say(line)
 
@@ -92,7 +87,9 @@ def _parts(location: Path, data: Data) -> Parts:
     if location.exists():
         return _file_parts([location], str(location), data)
     if shards.is_pattern(location):
-        base, names, pattern = shards.matching(location)
+        base = next(parent for parent in location.parents if parent.is_dir())
+        pattern = location.relative_to(base).as_posix()
+        names = shards.matching(pattern, partial(shards.files_matching, base), str(location))
         return _shard_parts(names, pattern, partial(_below, base), str(location), data)
     raise RedistillError(f"{location} is not a folder or a file: nothing is there. {_FORMS}")
 
@@ -109,10 +106,10 @@ def _folder_parts(folder: Path, data: Data, unwrap: bool = False) -> Parts:
         if listing.split_folders(inner) and listing.has_class_folders(inner):
             raise RedistillError(f"{folder} only wraps a data set. Name the folder {inner} in its place.")
         if is_saved_dataset(root):
-            return {"": partial(open_saved_dataset, root, data)}
+            return {"": partial(open_arrow, [root], str(root), data)}
         if (root / "dataset_dict.json").is_file():
             saved = filter(is_saved_dataset, sorted(root.iterdir()))
-            return {path.name: partial(open_saved_dataset, path, data) for path in saved}
+            return {path.name: partial(open_arrow, [path], str(path), data) for path in saved}
         # A copy of a Hub repository may have a picture or two beside its Parquet files.
         names = shards.data_files(shards.files_below(folder))
         if names and (names[0].lower().endswith(".parquet") or not has_images(folder)):
@@ -130,7 +127,7 @@ def _split_folder(root: Path, split: str, data: Data) -> Source:
     else:
         listing.require_labels(root, split)
         parts = _class_folders(folder, data)
-    return _require_split(parts, str(folder), _use_of(split))
+    return _require_split(parts, str(folder), split)
 
 
 def _class_folders(folder: Path, data: Data) -> Parts:
@@ -176,10 +173,6 @@ def _table_parts(tables: dict[str, Path], data: Data) -> Parts:
     return {split: partial(open_table, train, split) for split in counts}
 
 
-def _use_of(split: str) -> str:
-    return "train" if split_in(split) in TRAIN_NAMES else "val"
-
-
 def _hub_parts(where: str, data: Data) -> Parts:
     repository, below = hub.find_dataset(where)
 
@@ -190,7 +183,8 @@ def _hub_parts(where: str, data: Data) -> Parts:
         images = filter(is_image, inside(posixpath.dirname(below))) if listing.is_table(below) else []
         return _file_parts(repository.fetch([below, *images])[:1], where, data)
     if shards.is_pattern(Path(below)):
-        return _shard_parts(shards.matching_names(repository.files, below, where), below, repository.fetch, where, data)
+        names = shards.matching(below, partial(fnmatch.filter, repository.files), where)
+        return _shard_parts(names, below, repository.fetch, where, data)
     if names := shards.data_files(inside(below)):
         return _shard_parts(names, None, repository.fetch, where, data)
     is_saved = any(name.endswith(".arrow") for name in inside(below))
@@ -214,7 +208,7 @@ def _shard_parts(
         return _file_parts(fetch(group), shown, data)
 
     def open_group(split: str) -> Source:
-        return _require_split(parts_of(groups[split], f"{where} ({split})"), f"{where} ({split})", _use_of(split))
+        return _require_split(parts_of(groups[split], f"{where} ({split})"), f"{where} ({split})", split)
 
     return parts_of(names, where) if len(groups) == 1 else {split: partial(open_group, split) for split in groups}
 
@@ -227,7 +221,7 @@ def _file_parts(files: list[Path], where: str, data: Data) -> Parts:
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
         return npz_parts(files[0], where, data)
     if all(file.suffix.lower() == ".parquet" for file in files):
-        return {"": partial(open_parquet, files, where, data)}
+        return {"": partial(open_arrow, files, where, data)}
     if all(map(is_archive, files)):
         if is_webdataset(files[0], data):
             return {"": partial(PackedSource, files, where, data, read_webdataset)}

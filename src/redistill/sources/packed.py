@@ -20,7 +20,7 @@ from redistill.recipe.schema import Data
 from redistill.runtime.console import say
 from redistill.sources.archives import Member, check_unpacked_size, members
 from redistill.sources.cache import made_once, state_of
-from redistill.sources.labels import choose_column, classes_of, is_usual, require_classes
+from redistill.sources.labels import choose_column, classes_in_column, is_usual
 from redistill.sources.listing import Listing, is_image, is_junk
 from redistill.sources.source import EncodedSource
 from redistill.store.catalog import Names
@@ -150,8 +150,7 @@ def read_webdataset(files: Sequence[Path], where: str, data: Data, copy: Copy) -
             labels.append(label)
     if not names:
         raise RedistillError(f"{where} has labels but no images. Write its shards again.")
-    classes, targets = classes_of(labels, where)
-    require_classes(field, data.label_column, classes, len(labels), where)
+    classes, targets = classes_in_column(field, labels, where, data)
     return Listing(classes, Names.of(names), targets), places
 
 
@@ -162,19 +161,15 @@ def _json(text: bytes, shown: str) -> Any:
         raise RedistillError(f"{shown} is not JSON: {error}. Write that shard again.") from None
 
 
-def open_parquet(files: Sequence[Path], where: str, data: Data) -> PackedSource:
-    require_extra("pyarrow", "parquet", f"reading {where}")
-    return PackedSource(files, where, data, _read_tables)
-
-
 def is_saved_dataset(folder: Path) -> bool:
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
-def open_saved_dataset(folder: Path, data: Data) -> PackedSource:
-    require_extra("datasets", "datasets", f"reading {folder}")
-    files = [folder / "state.json", folder / "dataset_info.json", *sorted(folder.glob("data*.arrow"))]
-    return PackedSource(files, str(folder), data, lambda _, *rest: _read_tables([folder], *rest))
+def open_arrow(paths: Sequence[Path], where: str, data: Data) -> PackedSource:
+    """Parquet files, or one folder from `save_to_disk`."""
+    require_extra(*(("datasets", "datasets") if paths[0].is_dir() else ("pyarrow", "parquet")), f"reading {where}")
+    files = sorted(paths[0].glob("*.*")) if paths[0].is_dir() else paths
+    return PackedSource(files, where, data, lambda _, *rest: _read_tables(paths, *rest))
 
 
 def _record_batches(path: Path) -> tuple[Any, Iterable[Any]]:
@@ -219,9 +214,7 @@ def _read_tables(paths: Sequence[Path], where: str, data: Data, copy: Copy) -> t
             ) from None
     if not labels:
         raise RedistillError(f"{where} has no rows. Check the path.")
-    classes, targets = classes_of(labels, where, class_names)
-    if not class_names:
-        require_classes(label, data.label_column, classes, len(labels), where)
+    classes, targets = classes_in_column(label, labels, where, data, class_names)
     return Listing(classes, Names.of(names), targets), places
 
 

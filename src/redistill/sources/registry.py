@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from redistill.errors import RedistillError, nearest
 from redistill.recipe.schema import Data
 from redistill.runtime.console import say
 from redistill.sources.archives import SUFFIXES
-from redistill.sources.foreign import ForeignSource, Registration
+from redistill.sources.foreign import ForeignSource
 from redistill.sources.locations import open_location
-from redistill.sources.source import ArraySource, Source
+from redistill.sources.source import ArraySource, Parts, Source
 from redistill.store.files import locked
 
 
@@ -45,7 +46,7 @@ DOWNLOADS = {
 EMBEDDED = "fashion-mnist-subset"
 _TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
 PUBLIC_NAMES = (*_TORCHVISION, *DOWNLOADS)
-_REGISTERED: dict[str, Registration] = {}
+_REGISTERED: dict[str, Parts] = {}
 
 
 def register_dataset(
@@ -68,15 +69,18 @@ def register_dataset(
         raise RedistillError(f"register_dataset({name!r}) needs train=, val= or both")
     if dims is not None and len(dims) != 3:
         raise RedistillError(f"register_dataset({name!r}): dims is (channels, height, width), but got {tuple(dims)}")
-    _REGISTERED[name] = Registration(name, train, val, loader_class, dims and tuple(dims), classes)
+    _REGISTERED[name] = {
+        split: partial(ForeignSource, f"{name} ({split})", dataset, loader_class, dims, classes)
+        for split, dataset in (("train", train), ("val", val))
+        if dataset is not None
+    }
 
 
 def open_named(data: Data, split: str) -> Source | None:
     """The `train` or `val` split of `data.name`."""
     assert data.name is not None
-    if registration := _REGISTERED.get(data.name):
-        dataset = getattr(registration, split)
-        return None if dataset is None else ForeignSource(registration, dataset, split).labelled()
+    if parts := _REGISTERED.get(data.name):
+        return parts[split]().labelled() if split in parts else None
     if data.name == EMBEDDED:
         with np.load(Path(__file__).parent / "embedded" / "fashion-mnist-subset.npz") as file:
             return ArraySource(

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,40 +13,25 @@ from redistill.sources.archives import SUFFIXES
 from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, is_junk, is_table, ranked, split_in
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..099}.tar
-_ONE_OF = re.compile(r"(.*?)(\d+)(-of-(\d{1,6}))(\D.*)")  # train-00001-of-00004.parquet
-_NUMBERED = re.compile(r"(.*?)(\d+)(\.(?:[a-z]+\.)?[a-z]+2?)")  # shard-0001.tar.gz
+# shard-0001.tar.gz, or train-00001-of-00004.parquet
+_NUMBERED = re.compile(r"(.*?)(\d+)(-of-(\d{1,6})\D.*|\.(?:[a-z]+\.)?[a-z]+2?)")
 
 
 def is_pattern(location: Path) -> bool:
     return re.search(r"[*?[]", str(location)) is not None or _RANGE.search(str(location)) is not None
 
 
-def matching(location: Path) -> tuple[Path, list[str], str]:
-    """The deepest folder that exists, the names below it that match, and the pattern below it.
-
-    That folder's own name is plain text, even with `[` or `*` in it.
-    """
-    base = next(parent for parent in location.parents if parent.is_dir())
-    pattern = location.relative_to(base).as_posix()
-    found = {
-        name
-        for expanded in _expanded(pattern)
-        for name in glob.glob(expanded, root_dir=base, recursive=True)
-        if not (base / name).is_dir()
-    }
-    return base, _checked(found, pattern, str(location)), pattern
+def files_matching(folder: Path, pattern: str) -> Iterator[str]:
+    """The folder's own name is plain text, even with `[` or `*` in it."""
+    return (name for name in glob.glob(pattern, root_dir=folder, recursive=True) if not (folder / name).is_dir())
 
 
-def matching_names(names: Sequence[str], pattern: str, where: str) -> list[str]:
-    found = {name for expanded in _expanded(pattern) for name in names if fnmatchcase(name, expanded)}
-    return _checked(found, pattern, where)
-
-
-def _checked(found: set[str], pattern: str, where: str) -> list[str]:
+def matching(pattern: str, find: Callable[[str], Iterable[str]], where: str) -> list[str]:
+    """The files that `pattern` names. `find` gives those of a glob, which has no range."""
+    found = {name for expanded in _expanded(pattern) for name in find(expanded)}
     if not found:
         raise RedistillError(f"{where} matches no file. Check the path.")
-    named = [name for name in _expanded(pattern) if not is_pattern(Path(name))]
-    _refuse_missing([name for name in named if name not in found], where)
+    _refuse_missing([name for name in _expanded(pattern) if not is_pattern(Path(name)) and name not in found], where)
     return sorted(found)
 
 
@@ -120,24 +105,17 @@ def require_all(names: list[str], pattern: str | None, where: str) -> None:
 
 
 def _gaps(names: list[str]) -> Iterator[str]:
-    counted: dict[tuple[str, str], list[re.Match[str]]] = defaultdict(list)
-    numbered: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name in names:
-        if match := _ONE_OF.fullmatch(name):
-            counted[match[1], match[3]].append(match)
-        elif match := _NUMBERED.fullmatch(name):
-            numbered[match[1], match[3]].append(match[2])
-    for (prefix, of_total), matches in counted.items():
+    series: dict[tuple[str, str], list[re.Match[str]]] = defaultdict(list)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        series[match[1], match[4] or match[3]].append(match)
+    for matches in series.values():
+        prefix, digits, suffix, total = min(matches, key=lambda match: len(match[2])).groups()
         numbers = {int(match[2]) for match in matches}
-        _, digits, _, total, suffix = matches[0].groups()
-        first = 1 if int(total) in numbers else 0
-        for number in sorted(set(range(first, first + int(total))) - numbers):
-            yield f"{prefix}{number:0{len(digits)}d}{of_total}{suffix}"
-    for (prefix, suffix), texts in numbered.items():
-        numbers = set(map(int, texts))
-        if max(numbers) < 10 * len(numbers):  # Or these are years or ids, not a count.
-            for number in sorted(set(range(min(numbers), max(numbers))) - numbers):
-                yield f"{prefix}{number:0{min(map(len, texts))}d}{suffix}"
+        if total:
+            expected = range(1, int(total) + 1) if int(total) in numbers else range(int(total))
+        else:  # Numbers that lie far apart are years or ids, not a count.
+            expected = range(min(numbers), max(numbers)) if max(numbers) < 10 * len(numbers) else range(0)
+        yield from (f"{prefix}{number:0{len(digits)}d}{suffix}" for number in expected if number not in numbers)
 
 
 def _refuse_missing(missing: list[str], where: str) -> None:

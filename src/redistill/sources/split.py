@@ -7,9 +7,8 @@ import numpy as np
 
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
-from redistill.runtime.console import first_time, say
 from redistill.runtime.context import random_state
-from redistill.sources.locations import open_location, open_own_val
+from redistill.sources.locations import open_location, open_own_val, say_once
 from redistill.sources.memory import Memory, WithMemory
 from redistill.sources.registry import open_named
 from redistill.sources.source import Source
@@ -95,9 +94,9 @@ class Split:
         held = held_out_mask(whole, self.settings.holdout if self.holds_out else 0, self.seed)
         if not held.any():
             return whole, None
-        message = f"data.val is not set: holding out {held.sum()} of the {len(whole)} images of {whole.where}"
-        if not self._has_val and first_time(message):
-            say(f"{message} for validation")
+        if not self._has_val:
+            share = f"{held.sum()} of the {len(whole)} images of {whole.where}"
+            say_once(f"data.val is not set: holding out {share} for validation")
         return whole.subset(np.flatnonzero(~held)), whole.subset(np.flatnonzero(held))
 
     @cached_property

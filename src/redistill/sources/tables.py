@@ -8,26 +8,26 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import pandas as pd
+import webencodings
 
 from redistill.errors import RedistillError, listed, require_extra
 from redistill.recipe.schema import Data
 from redistill.sources.decode import EXTENSIONS
 from redistill.sources.folder import FilesSource
-from redistill.sources.labels import Unlabelled, choose_column, classes_of, is_usual, plain_name, require_classes
+from redistill.sources.labels import Unlabelled, choose_column, classes_in_column, classes_of, is_usual, plain_name
 from redistill.sources.listing import SPLIT_NAMES, TRAIN_NAMES, Listing, image_files, is_image, split_in, walk
 from redistill.store.catalog import Names
 
 _MOST_SPLITS = 100
 _TOP_ROWS = 200  # Enough to tell the separator, the header and the column of images.
-_PATH_THEN_SPACE = re.compile(rf"^(.*?\.(?:{'|'.join(EXTENSIONS)})|\S+) +", re.IGNORECASE | re.MULTILINE)
+_PATH_THEN_SPACE = re.compile(rf"^(.*?\.(?:{'|'.join(EXTENSIONS)})|\S+) +", re.IGNORECASE)
 _SPLIT_COLUMNS = {"split", "partition", "usage"}
 _MAYBE_SPLIT_COLUMNS = {"set", "subset", "dataset", "phase"}
 _SPLIT_FLAG = re.compile(r"(?:is(train|valid)(?:ing)?|(?:is)?(val|validation|test))(?:set|image)?")
@@ -43,13 +43,11 @@ class Table:
         """A test table has labels only in the columns where the training table, `like`, has them."""
         self.path = path
         self._data = data
-        header, cells = _read(path)
-        # A column with no name, such as pandas' row numbers, is left alone.
-        names = [name for name in header if name]
+        self.cells = _read(path)
+        names = list(self.cells)
         if like is not None and not set(map(plain_name, like.labels)) <= set(map(plain_name, names)):
             raise Unlabelled(f"{path} has no column {listed(like.labels)}. Add it, or use another table.")
-        self.cells = {name: cells[header.index(name)] for name in names}
-        paths = _path_columns({name: column[:_TOP_ROWS].tolist() for name, column in self.cells.items()}, path)
+        paths = _path_columns(self.cells.iloc[:_TOP_ROWS].to_dict("list"), path)
         self._image = choose_column("image", data.image_column, names, paths, str(path))
         others = [name for name in names if name not in (*paths, self._image)]
         split_column, self._splits = self._find_splits(others)
@@ -103,7 +101,7 @@ class Table:
                     )
             values |= {cell: cell for cell in named if values[cell] not in SPLIT_NAMES}  # `PublicTest` is two words.
             return name, column.map({cell: _SYNONYMS.get(value, value) for cell, value in values.items()})
-        return None, pd.Series("", self.cells[self._image].index)
+        return None, pd.Series("", self.cells.index)
 
     def open(self, split: str | None) -> FilesSource:
         """The rows of `split`, or all of them."""
@@ -118,8 +116,7 @@ class Table:
                     f"{self.path}, line {odd.index[0]} has a line break or control character in its label, "
                     f"{odd.iloc[0]!r:.60}. Remove it, or look for an unclosed quote."
                 )
-            classes, targets = classes_of(list(map(cache(_label), column)), where)
-            require_classes(self.labels[0], self._data.label_column, classes, len(column), where)
+            classes, targets = classes_in_column(self.labels[0], list(map(cache(_label), column)), where, self._data)
         if not classes:
             raise Unlabelled(f"{where} has no labels. Fill them in, or set data.label_column.")
         written = self.cells[self._image][rows]
@@ -172,58 +169,63 @@ def _are_splits(values: dict[str, str]) -> bool:
     return all(map(split_in, values)) and len(values) > 1 and any(value in TRAIN_NAMES for value in values.values())
 
 
-def _read(path: Path) -> tuple[list[str], pd.DataFrame]:
-    """The columns' names, and the rows of data, as text in numbered columns."""
+def _read(path: Path) -> pd.DataFrame:
+    """The rows of data, as text, indexed by their first line in the file."""
+    if path.suffix.lower() == ".parquet":
+        return _from_records(dict(enumerate(_parquet_rows(path), 1)))
     try:
-        if path.suffix.lower() == ".parquet":
-            require_extra("pyarrow", "parquet", f"reading {path}")
-            text = pd.read_parquet(path).to_json(orient="records", lines=True, default_handler=str)
-        else:
-            data = path.read_bytes()
-            text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-        return _read_json(path, text) if path.suffix.lower() in (".jsonl", ".parquet") else _read_separated(path, text)
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except UnicodeDecodeError:
         raise RedistillError(f'{path} is not Unicode text. Save it as "CSV UTF-8".') from None
-    except (ValueError, csv.Error) as error:
-        raise RedistillError(f"{path} cannot be read: {str(error).strip()}. Look for an unclosed quote.") from None
+    lines = io.StringIO(text, newline=None).readlines()
+    return _from_records(dict(_json_rows(path, lines))) if path.suffix.lower() == ".jsonl" else _separated(path, lines)
 
 
-def _read_json(path: Path, text: str) -> tuple[list[str], pd.DataFrame]:
-    rows = {}
-    for number, line in enumerate(text.split("\n"), 1):
+def _parquet_rows(path: Path) -> list[dict[str, Any]]:
+    require_extra("pyarrow", "parquet", f"reading {path}")
+    try:
+        frame = pd.read_parquet(path, dtype_backend="pyarrow")
+    except (ValueError, OSError) as error:
+        raise RedistillError(f"{path} is cut short or damaged: {error!s:.120}. Copy it again.") from None
+    return frame.to_dict("records")
+
+
+def _json_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines, 1):
         try:
-            if line.strip():
-                rows[number] = {key: str(cell).strip() for key, cell in json.loads(line).items() if cell is not None}
-        except (ValueError, AttributeError):
+            yield number, {**json.loads(line.strip() or "{}")}
+        except (ValueError, TypeError):
             raise RedistillError(f"{path}, line {number} is not one JSON object. Mend or delete it.") from None
-    cells = pd.DataFrame(list(rows.values()), list(rows)).fillna("")
-    return list(cells), cells.set_axis(range(cells.shape[1]), axis=1)
 
 
-def _read_separated(path: Path, text: str) -> tuple[list[str], pd.DataFrame]:
-    if "\0" in text:  # pandas would drop the rest of the cell.
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise RedistillError(f"{path}, line {line} has a control character, NUL. Remove it.")
-    head = "".join(islice(io.StringIO(text), _TOP_ROWS))
-    names_image = _image_test(re.split(r"[\s,;|\"]+", head), path)
+def _from_records(rows: dict[int, dict[str, Any]]) -> pd.DataFrame:
+    texts = [{str(key): str(cell).strip() for key, cell in row.items() if cell is not None} for row in rows.values()]
+    return pd.DataFrame(texts, list(rows)).dropna(how="all").fillna("")
 
-    def score(separator: str) -> int:
-        lines = io.StringIO(_PATH_THEN_SPACE.sub("\\1\t", head) if separator == " " else head)
-        rows = csv.reader(lines, delimiter=separator.replace(" ", "\t"), skipinitialspace=True)
-        return sum(len(row) > 1 and any(names_image(cell.strip()) for cell in row) for row in rows)
 
-    separator = max(",;\t| ", key=score)
+def _split(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line, and its cells. With a space as the separator, only the space after the path is one."""
     if separator == " ":
-        separator, text = "\t", _PATH_THEN_SPACE.sub("\\1\t", text)
-    width = 1 + max(line.count(separator) for line in text.split("\n"))
-    options: dict[str, Any] = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-    # A first line of bare separators fixes the width, and numbers the others from 1.
-    cells = pd.read_csv(io.StringIO(separator * width + "\n" + text), sep=separator, header=None, **options)
-    cells = cells.apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis=1)]
-    top = cells[:_TOP_ROWS]
-    paths = top[max(top, key=lambda column: len(set(filter(names_image, top[column]))))]
-    first = next((line for line, cell in paths.items() if names_image(cell)), None)
+        lines, separator = [_PATH_THEN_SPACE.sub("\\1\t", line) for line in lines], "\t"
+    csv.field_size_limit(2**31 - 1)
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    for row in reader:
+        yield start, [cell.strip() for cell in row]
+        start = reader.line_num + 1
+
+
+def _separated(path: Path, lines: list[str]) -> pd.DataFrame:
+    head = lines[:_TOP_ROWS]
+    names_image = _image_test(re.split(r"[\s,;|\"]+", "".join(head)), path)
+    fits = {
+        mark: sum(len(row) > 1 and any(map(names_image, row)) for _, row in _split(head, mark)) for mark in ",;\t| "
+    }
+    separator = max(fits, key=fits.__getitem__)
+    rows = {line: dict(enumerate(row)) for line, row in _split(lines, separator) if any(row)}
+    cells = pd.DataFrame(list(rows.values()), list(rows)).fillna("")
+    top = cells.iloc[:_TOP_ROWS]
+    paths = max(top, key=lambda column: len(set(filter(names_image, top[column]))), default=None)
+    first = next((line for line in top.index if names_image(top.at[line, paths])), None)
     if first is None:
         raise RedistillError(
             f"{path} has no row with an image's path and a label, such as `photos/1.jpg,cat`, nor with the name of "
@@ -233,12 +235,9 @@ def _read_separated(path: Path, text: str) -> tuple[list[str], pd.DataFrame]:
     filled = (top != "").sum(axis=1)
     above = top[(top.index < first) & (filled >= min(2, filled[top.index >= first].max()))]
     usual = [line for line, row in above.iterrows() if any(is_usual("image", c) or is_usual("label", c) for c in row)]
-    if len(above):
-        line = (usual or above.index)[-1]
-        header = cells.loc[line].tolist()
-    else:
-        line = first - 1
-        header = [str(column + 1) if top[column][top.index >= first].any() else "" for column in top]
+    line = (usual or above.index)[-1] if len(above) else first - 1
+    numbers = [str(column + 1) if top[column][top.index >= first].any() else "" for column in top]
+    header = cells.loc[line].tolist() if len(above) else numbers
     # Files that were joined end to end repeat their header.
     cells = cells[(cells.index > line) & (cells != header).any(axis=1)]
     last = max(column for column, name in enumerate(header) if name)
@@ -246,7 +245,8 @@ def _read_separated(path: Path, text: str) -> tuple[list[str], pd.DataFrame]:
         raise RedistillError(
             f"{path}, line {too_long.idxmax()} has more cells than there are columns. Quote a cell with a separator."
         )
-    return header, cells
+    # A column with no name, such as pandas' row numbers, is left out.
+    return pd.DataFrame({name: cells[header.index(name)] for name in header if name})
 
 
 def _image_test(cells: list[str], table: Path) -> Callable[[str], bool]:
