@@ -196,7 +196,7 @@ class RandomPlanner:
 
         random = random_state(batch_seed, "views", epoch, batch)
         boxes = self._boxes_in_tiles(random, sizes) if settings.within_tiles > 1 else self._boxes(random, sizes)
-        flips = (random.random_sample(len(indices)) < 0.5) & settings.flip
+        flips = (random.random_sample(len(indices)) < 0.5) & bool(settings.flip)
         tiles = None
         if settings.shuffle_tiles > 1:
             tiles = random.random_sample((len(indices), 2, settings.shuffle_tiles)).argsort(axis=2)

@@ -197,7 +197,7 @@ def labelled_images(store: LabelStore, folder: Path) -> FolderSource:
     catalog = store.catalog()
     source = FolderSource(folder).as_labelled(catalog, store.layout.skipped, store.folder)
     source.classes, source.targets = store.layout.class_names, catalog.targets
-    return source
+    return source.decoded_as(store.layout.model_info.preprocessing.decoding)
 
 
 def stored_views(

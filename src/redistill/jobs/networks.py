@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -39,7 +40,7 @@ def choose_preprocessing(settings: Data, split: Split, model: str, known: Prepro
     image_size = settings.image_size
     if image_size == "auto":
         image_size = known.image_size if known else min(sample.typical_side, _LARGEST_FROM_SCRATCH)
-    values = {}
+    values: dict[str, Any] = {}
     for name in ("mean", "std"):
         found = getattr(settings, name)
         if found == "auto":
@@ -47,7 +48,7 @@ def choose_preprocessing(settings: Data, split: Split, model: str, known: Prepro
         if len(found) not in (1, channels):
             raise RedistillError(f"data.{name} has {len(found)} values, but {model} takes {channels} channels")
         values[name] = tuple(found) * (channels // len(found))
-    return Preprocessing(image_size=image_size, **values)
+    return Preprocessing(image_size=image_size, mirror=bool(settings.mirror), **settings.decoding._asdict(), **values)
 
 
 def _channels(settings: Data, known: Preprocessing | None, sample: "_Sample") -> int:

@@ -25,7 +25,10 @@ def teacher_labels(
     class_names: Sequence[str],
     runtime: Runtime,
 ) -> ImageLabels:
-    """`across`: the tiles along an image's side. Every tile of one size gets the same crops, every second mirrored."""
+    """`across`: the tiles along an image's side. Every tile of one size gets the same crops.
+
+    Every second crop is mirrored, if that keeps the class.
+    """
     preprocessing = teacher.model_info.preprocessing
     crops = []
     for number, shape in enumerate(images.shapes(np.arange(len(images)))):
@@ -40,7 +43,8 @@ def teacher_labels(
     means = []
     cropper = Cropper(images, preprocessing, runtime.device)
     for views in cropper.in_batches(np.concatenate(crops), preprocessing.image_size, batch_size):
-        views[1::2] = views[1::2].flip(3)
+        if preprocessing.mirror:
+            views[1::2] = views[1::2].flip(3)
         means.append(labeller(views).unflatten(0, (-1, VIEWS)).mean(1).cpu())
     names = [images.names[position] for position in images.positions.tolist()]
     return ImageLabels(list(class_names), dict(zip(names, torch.cat(means).split(across**2), strict=True)))

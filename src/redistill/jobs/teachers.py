@@ -228,7 +228,7 @@ class GivenTeacher(TeacherInfo):
         are_indices = all(name.isdecimal() and int(name) == index for index, name in enumerate(names))
         if are_indices or not len(names) == len(set(names)) == len(numbered.names):
             return numbered
-        carried = Classes(names=tuple(names))
+        carried = Classes(names=tuple(names), synonyms=True)
         real = self._split.listed_train or self._split.listed_val
         return carried if real is None or carried.knows_any(real.classes) else numbered
 

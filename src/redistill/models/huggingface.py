@@ -175,7 +175,7 @@ def _classes(config: Settings) -> Classes | None:
             names[index] = next(iter(wordnet_names(ids[index])), ids[index])
         elif uses[name] > 1:
             names[index] = f"{name} ({index})"
-    return Classes(names=tuple(names))
+    return Classes(names=tuple(names), synonyms=True)
 
 
 class Architecture(BaseModel):

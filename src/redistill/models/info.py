@@ -3,9 +3,11 @@
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from redistill.models.classes import Classes
+from redistill.recipe.schema import PLAIN_IMAGES
+from redistill.recipe.types import Count, Decoding, Fit, Window
 
 State = dict[str, torch.Tensor]
 
@@ -19,6 +21,16 @@ class Preprocessing(BaseModel):
     image_size: Annotated[int, Field(gt=0, le=4096)]
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
+    mirror: bool = True
+    """This and the rest are the `data` keys of these names, with auto settled."""
+    fit: Fit = "crop"
+    range: Window | None = None
+    draft_size: Count | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_plain_values(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Identities are digests of this dump, and a stored one lacks those keys."""
+        return {key: value for key, value in dump(self).items() if (key, value) not in PLAIN_IMAGES.items()}
 
     @model_validator(mode="after")
     def _one_value_a_channel(self) -> Self:
@@ -30,6 +42,10 @@ class Preprocessing(BaseModel):
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.fit, self.range, self.draft_size)
+
     def tensors(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Mean and std as float32 [channels, 1, 1]."""
         both = torch.tensor([self.mean, self.std], device=device)[:, :, None, None]
@@ -37,7 +53,7 @@ class Preprocessing(BaseModel):
 
     def as_settings(self) -> dict[str, Any]:
         """The recipe keys that state it."""
-        return {f"data.{key}": getattr(self, key) for key in ("image_size", "channels", "mean", "std")}
+        return {f"data.{key}": getattr(self, key) for key in ("image_size", "channels", "mean", "std", *PLAIN_IMAGES)}
 
     def to_pixels(self, images: torch.Tensor) -> torch.Tensor:
         """Normalised [n, channels, h, w] back to the range 0 to 1."""

@@ -10,6 +10,8 @@ from redistill.recipe.types import (
     AreaRange,
     Auto,
     Count,
+    Decoding,
+    Fit,
     Fraction,
     Index,
     Location,
@@ -28,12 +30,17 @@ from redistill.recipe.types import (
     Text,
     Tiles,
     Weight,
+    Window,
 )
 
 STAGES = {"squeeze": "teacher", "recover": "images", "relabel": "labels", "train": "student"}
 """The stages in order, each with the kind of output that it makes, which is also its default folder."""
 
 NO_TEACHER = "none"
+
+PLAIN_IMAGES: dict[str, Any] = {"mirror": True, **Decoding()._asdict()}
+"""The `data` keys that the training images decide, each with the value that a record or an identity leaves out."""
+MIRRORING_STAGES = ("squeeze", "recover", "relabel")
 
 
 class Data(Section):
@@ -56,6 +63,12 @@ class Data(Section):
     group_column: Text | None = "auto"
     """The column of a table that names each image's patient, video or other group. A group is never on both sides of
     the held-out split. auto finds that column, and keeps near copies together too; null groups nothing."""
+    unlabelled: tuple[str, ...] | Auto = "auto"
+    """The labels and class folders that mean "no label". auto is `NA`, `null`, `-1`, `no_label` and the like, and
+    refuses one that may be a class. With `[]`, only a blank cell has no label."""
+    listing: Literal[1, 2] = 2
+    """The version of the rules by which files and labels are listed. A stored run keeps its own, so that its real
+    images stay the same. Version 1 passes over HEIC files, and takes masks and `no_label` for classes."""
     max_unpack_gb: Positive = 500.0
     """An archive that unpacks to more than this is refused."""
     holdout: Fraction = 0.1
@@ -75,11 +88,32 @@ class Data(Section):
     std: tuple[Positive, ...] | Auto = "auto"
     """Divides each channel. auto is found as for `mean`."""
     val_crop: Area | Auto = "auto"
-    """The share of the short side that validation keeps, at the centre. auto is 0.875 from 128 px up, and else 1."""
+    """The share of the short side that validation keeps, at the centre. auto is 0.875 from 128 px up with `fit: crop`,
+    and else 1."""
+    mirror: bool | Auto = "auto"
+    """Whether an image keeps its class when it is mirrored. With false no stage mirrors, unless its own `flip` is true.
+    auto is false for such classes as left and right arrows, letters and digits."""
+    fit: Fit | Auto = "auto"
+    """How an image becomes square. auto is `crop`, unless a quarter of the images are about twice as long as wide.
+    Then it is `pad`, with black, if the classes differ in their proportions, and else `stretch`."""
+    range: Window | Auto | None = "auto"
+    """`[black, white]` of images with more than 8 bits, in their own units. auto is measured on 1,000 training images.
+    null is 0 to 65,535, or for floats 0 to 1 or 255. 8-bit images are never changed."""
+    draft_size: Count | Auto | None = "auto"
+    """A large JPEG is decoded at a half, a quarter or an eighth of its size, as long as its short side keeps this many
+    pixels. auto is 1.5 times the networks' side, and at least 360. null decodes in full."""
+    decided: tuple[Literal["mirror", "fit", "range", "draft_size"], ...] = ()
+    """The keys whose values a run chose for auto. It sets this, so that they are chosen anew for other images."""
     skip_unreadable: bool = False
     """Skip and count damaged files, rather than refuse them."""
     cache_mb: Megabytes | Auto = "auto"
     """Decoded images that each rank keeps; auto is a quarter of its share of memory. The rest is read from disk."""
+
+    @property
+    def decoding(self) -> Decoding:
+        """A key that is still auto counts as its plain value."""
+        values = {name: getattr(self, name) for name in Decoding._fields}
+        return Decoding(**{name: value for name, value in values.items() if value != "auto"})
 
 
 class Network(Section):
@@ -115,8 +149,8 @@ class Augmentation(Section):
     """The range of a resized crop's area, as a share of the image's."""
     padding: Annotated[int, Field(ge=0, le=1024)] = 4
     """The largest shift of `crop: pad`, in pixels."""
-    flip: bool = True
-    """Mirror half of the views."""
+    flip: bool | Auto = True
+    """Mirror half of the views. auto is `data.mirror`."""
     mix: Mix = "cutmix"
     """How each view is mixed with another of its batch, its partner."""
     mix_alpha: Positive | Auto = "auto"
@@ -237,8 +271,8 @@ class Recover(Section):
     """The weight of the L2 prior in the inversion loss."""
     crop_scale: AreaRange | None = (0.08, 1.0)
     """The range of area of each step's shared crop; null for no crop."""
-    flip: bool = True
-    """Mirror the views half of the time."""
+    flip: bool | Auto = True
+    """Mirror the views half of the time. auto is `data.mirror`."""
     jitter: ShiftRange | Auto = "auto"
     """The range of each step's shared roll, in pixels. auto is 0 to a seventh of the side."""
     format: Literal["png", "jpeg", "webp", "avif"] = "png"
@@ -453,10 +487,20 @@ class Recipe(Section):
         return self.relabel.model_copy(update={"temperature": self.train.temperature})
 
     def settings(self, *names: str, without: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The named keys and whole sections, for a stage's identity. Folders are never part of it."""
+        """The named keys and whole sections, for a stage's identity. Folders are never part of it.
+
+        A stage's section brings along those of `PLAIN_IMAGES` that have another value.
+        """
+        values = self.flat()
+        if STAGES.keys() & names:
+            changed = [name for name, plain in PLAIN_IMAGES.items() if getattr(self.data, name) not in ("auto", plain)]
+            names += tuple(f"data.{name}" for name in changed)
+        for stage in MIRRORING_STAGES:
+            if values[f"{stage}.flip"] == "auto":
+                values[f"{stage}.flip"] = bool(self.data.mirror)
         return {
             key: value
-            for key, value in self.flat().items()
+            for key, value in values.items()
             if (key in names or key.split(".")[0] in names) and key not in without and not key.endswith(".dir")
         }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
-from redistill.recipe.schema import DEFAULTS, STAGES, flattened
+from redistill.recipe.schema import DEFAULTS, MIRRORING_STAGES, PLAIN_IMAGES, STAGES, flattened
 
 FORMAT_1_DEFAULTS = flattened(json.loads(Path(__file__).with_name("format1.json").read_text()))
 
@@ -18,7 +18,11 @@ SIZED_FOR_A_CPU = "sized for a CPU"
 
 UNLISTED: dict[str, Any] = {
     "data.group_column": None,
+    "data.listing": 1,
+    "data.unlabelled": "auto",
     "data.memory": None,
+    "data.decided": [],
+    **{f"data.{name}": value for name, value in PLAIN_IMAGES.items()},
     "squeeze.balance": False,
     "squeeze.decay_norms": False,
     "squeeze.freeze": False,
@@ -61,6 +65,13 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     if str(settings.get("recover.levels", 1)) != "1":
         settings.setdefault("recover.canvas", "levels")
     return settings
+
+
+def with_auto_flips(settings: dict[str, Any]) -> dict[str, Any]:
+    """A saved recipe's settings, in which each `flip` that agrees with `data.mirror` follows it again."""
+    mirror = str(settings.get("data.mirror", True)).lower()
+    flips = [f"{stage}.flip" for stage in MIRRORING_STAGES]
+    return settings | {key: "auto" for key in flips if str(settings.get(key)).lower() == mirror}
 
 
 def has_our_header(path: Path) -> bool:

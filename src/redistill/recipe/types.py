@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, PlainSerializer, model_validator
 
@@ -31,12 +31,19 @@ PartName = Annotated[Text, AfterValidator(lambda name: name.strip().lower())]
 Options = dict[str, JsonValue]
 Mix = Literal["cutmix", "mixup", "none"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Fit = Literal["crop", "stretch", "pad"]
 _NOTHING = ("", "~", "null", "none")
 
 
 def _ordered(pair: tuple[Any, Any]) -> tuple[Any, Any]:
     if pair[0] > pair[1]:
         raise ValueError("the smaller number comes first")
+    return pair
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("black must be less than white")
     return pair
 
 
@@ -50,6 +57,18 @@ def location_text(location: Path) -> str:
 AreaRange = Annotated[tuple[Area, Area], AfterValidator(_ordered)]
 ShiftRange = Annotated[tuple[Shift, Shift], AfterValidator(_ordered)]
 Location = Annotated[Path, PlainSerializer(location_text, when_used="json")]
+Window = Annotated[tuple[float, float], AfterValidator(_rising)]
+
+
+class Decoding(NamedTuple):
+    """How an image file becomes 8-bit pixels: the `data` keys of these names. The defaults change nothing."""
+
+    fit: Fit = "crop"
+    range: tuple[float, float] | None = None
+    draft_size: int | None = None
+
+
+PLAIN_DECODING = Decoding()
 
 
 class Section(BaseModel):

@@ -4,8 +4,9 @@ import copy
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
@@ -16,10 +17,23 @@ import xxhash
 from torch.utils.data import get_worker_info
 
 from redistill.errors import RedistillError, listed
+from redistill.recipe.types import PLAIN_DECODING, Decoding
 from redistill.runtime.console import notice
 from redistill.runtime.hardware import cores
 from redistill.sources.cache import remembered
-from redistill.sources.decode import Unreadable, decode, read_shape, require_readable, with_channels
+from redistill.sources.decode import (
+    Unreadable,
+    decode,
+    deep_values,
+    fitted,
+    fitted_shape,
+    has_unread_format,
+    read_shape,
+    thumbnail,
+    thumbnail_of,
+    to_pillow,
+    with_channels,
+)
 from redistill.sources.labels import Unlabelled
 from redistill.sources.listing import Listing
 from redistill.store.files import digest_of_json
@@ -28,6 +42,7 @@ T = TypeVar("T")
 
 _REMEMBERED_FILES = 1_000  # Fewer are read again in a moment.
 _THREADED_BYTES = 20_000  # Smaller files spend their time in Python, where threads only get in each other's way.
+_THUMBNAIL_BYTES = 8 * 8 * 3
 _SKIP_HINT = "Replace or remove such files, or set data.skip_unreadable=true."
 # Up to these sizes, every file is read before any work. Past them, a file is first read when it is needed.
 _SCAN_FILES = 150_000
@@ -43,6 +58,10 @@ class Source(ABC):
 
     pixel_sample: str | None = None
     """For a data set too large to read for its fingerprint: a digest of some of its pixels."""
+    decoding = PLAIN_DECODING
+    """`read` and `shapes` apply its `fit`. A subclass applies the rest."""
+    group_columns: Mapping[str, torch.Tensor] = {}
+    """By column of a table, int64 for the whole collection: each image's patient or other group, or -1."""
 
     def __init__(self, where: str, classes: Sequence[str], targets: torch.Tensor) -> None:
         self.where = where
@@ -61,6 +80,12 @@ class Source(ABC):
         narrowed.positions = self.positions[indices]
         return narrowed
 
+    def decoded_as(self, decoding: Decoding) -> Self:
+        """The same images, with the same fingerprint and `contents`, whose pixels are made in another way."""
+        changed = copy.copy(self)
+        changed.decoding = decoding
+        return changed
+
     def labelled(self) -> Self:
         """This source, less the images whose target is -1. Opening a source ends with this."""
         known = np.flatnonzero(self.targets.numpy() >= 0)
@@ -68,7 +93,10 @@ class Source(ABC):
             raise Unlabelled(f"{self.where} has no labels. Use a split that has them.")
         if len(known) == len(self):
             return self
-        notice(f"left out {len(self) - len(known):,} of the {len(self):,} images of {self.where}: they have no label")
+        notice(
+            f"left out {len(self) - len(known):,} of the {len(self):,} images of {self.where}: they have no label. "
+            "If NA, -1, no_label or the like is a class, set data.unlabelled=[]"
+        )
         return self.subset(known)
 
     def spread(self, most: int) -> np.ndarray:
@@ -77,11 +105,23 @@ class Source(ABC):
 
     def read(self, indices: np.ndarray, channels: int) -> Iterator[np.ndarray]:
         """Each image as uint8 [height, width, channels]."""
-        return self._read(self.positions.numpy()[indices].tolist(), channels)
+        images = self._read(self.positions.numpy()[indices].tolist(), channels)
+        return (fitted(image, self.decoding.fit) for image in images)
 
     def shapes(self, indices: np.ndarray) -> np.ndarray:
         """int64 [n, 2]: heights and widths."""
-        return np.array(self._shapes(self.positions.numpy()[indices].tolist()), np.int64).reshape(-1, 2)
+        shapes = self._shapes(self.positions.numpy()[indices].tolist())
+        fitted_shapes = [fitted_shape(height, width, self.decoding.fit) for height, width in shapes]
+        return np.array(fitted_shapes, np.int64).reshape(-1, 2)
+
+    def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """Those of the images that have more than 8 bits, as [height, width, channels] in their own units."""
+        return iter(())
+
+    def thumbnails(self) -> np.ndarray:
+        """uint8 [images of the whole collection, 8 × 8 × 3]. That of an unreadable image is black."""
+        images = self.decoded_as(PLAIN_DECODING)._read(list(range(len(self._all_targets))), 3)
+        return np.frombuffer(b"".join(thumbnail_of(to_pillow(image)) for image in images), (np.uint8, _THUMBNAIL_BYTES))
 
     def readable(self, skip: bool) -> Self:
         """This source, less its unreadable images if `skip`; otherwise they are refused."""
@@ -97,7 +137,7 @@ class Source(ABC):
 
         Unless `deep`, a source may answer without reading the images, and then a renamed copy has another number.
         """
-        images = self.read(np.arange(len(self)), 3)
+        images = self.decoded_as(PLAIN_DECODING).read(np.arange(len(self)), 3)
         numbers = (xxhash.xxh3_64_intdigest(image.tobytes()) for image in images)
         return np.fromiter(numbers, np.uint64, len(self)).view(np.int64)
 
@@ -207,12 +247,28 @@ class EncodedSource(Source):
         parts = [self.names.text, self._all_targets, self.known_digests if self.is_small else self.sizes]
         return digest_of_json([self.classes, [xxhash.xxh3_64_hexdigest(part.numpy().data) for part in parts]])
 
-    def readable(self, skip: bool) -> Self:
-        def unreadable() -> torch.Tensor:
-            return torch.tensor([bool(problem) for problem in self._map(self._problem, range(len(self.names)))])
+    @cached_property
+    def _scanned(self) -> list[bytes | None]:
+        """Each file's thumbnail, or None if it is unreadable. This decodes them all."""
 
-        suspects = (self._remembered("unreadable", unreadable) if skip or self.is_small else self.sizes == 0).tolist()
-        problems = [self._problem(at) if suspects[at] else None for at in self.positions.tolist()]
+        def scan(position: int) -> bytes | None:
+            with suppress(Unreadable):
+                return thumbnail(self._bytes(position), self.path(position))
+            return None
+
+        return list(self._map(scan, range(len(self.names))))
+
+    def thumbnails(self) -> np.ndarray:
+        joined = b"".join(found or bytes(_THUMBNAIL_BYTES) for found in self._scanned)
+        return np.frombuffer(joined, (np.uint8, _THUMBNAIL_BYTES))
+
+    def readable(self, skip: bool) -> Self:
+        if skip or self.is_small:
+            suspects = self._remembered("refused", lambda: torch.tensor([not found for found in self._scanned]))
+        else:
+            suspects = (self.sizes == 0) | torch.tensor([has_unread_format(name) for name in self.names])
+        pairs = zip(self.positions.tolist(), suspects[self.positions].tolist(), strict=True)
+        problems = [self._problem(at) if is_suspect else None for at, is_suspect in pairs]
         found = [problem for problem in problems if problem]
         if found and (not skip or len(found) == len(self)):
             raise RedistillError(f"{len(found)} unreadable images: {listed(found, 10)}. {_SKIP_HINT}")
@@ -220,15 +276,19 @@ class EncodedSource(Source):
             notice(f"skipped {len(found)} unreadable images: {listed(found, 3)}")
         return self.subset(np.flatnonzero([not problem for problem in problems]))
 
+    def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        found = self._map(lambda at: deep_values(self._bytes(at), self.path(at)), self.positions[indices].tolist())
+        return (values for values in _with_hint(found) if values is not None)
+
     def _decode(self, position: int, channels: int) -> np.ndarray:
-        return decode(self._bytes(position), self.path(position), channels)
+        return decode(self._bytes(position), self.path(position), channels, self.decoding)
 
     def _shape(self, position: int) -> tuple[int, int]:
-        return read_shape(io.BytesIO(self._bytes(position)), self.path(position))
+        return read_shape(io.BytesIO(self._bytes(position)), self.path(position), self.decoding.draft_size)
 
     def _problem(self, position: int) -> str | None:
         try:
-            require_readable(self._bytes(position), self.path(position))
+            thumbnail(self._bytes(position), self.path(position))
         except Unreadable as error:
             return str(error)
         return None
