@@ -154,7 +154,7 @@ def test_the_example_is_stale_once_edited(run, tmp_path):
     ("changes", "words"),
     [
         ({"recover.options.wieght": 2}, "The nearest is weight"),
-        ({"recover.options.weight": "heavy"}, "recover.options.weight is 'heavy', but must be a valid number"),
+        ({"recover.options.weight": "heavy"}, "recover.options.weight is 'heavy': Input should be a valid number"),
         ({"recover.loss": "smal"}, "The nearest is small"),
         ({"recover.start": "nois"}, "The nearest is noise"),
         ({"train.loss": "kll"}, "The nearest is kl"),

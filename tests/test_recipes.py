@@ -20,7 +20,7 @@ SAVERS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "wider indents": lambda text: text.replace("\n  ", "\n    ").encode(),

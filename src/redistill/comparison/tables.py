@@ -18,7 +18,6 @@ from redistill.tools.outputs import replacing, require_replaceable
 Row = dict[str, Any]
 
 _FILES = [f"results.{extension}" for extension in ("json", "md", "csv", "tex", "png")]
-_OLD_MARKER = ".redistill-table"  # How release 0.1 knew its own table.
 _DIFFERENCES = {
     "improvement_over_random": "over random",
     "improvement_over_coreset": "over coreset",
@@ -56,19 +55,17 @@ def require_free(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise RedistillError(f"--out {out} is a file, where a folder is needed")
     require_separate(out, [])
-    if not (out / _OLD_MARKER).exists():
-        for name in _FILES:
-            require_replaceable(out / name)
+    for name in _FILES:
+        require_replaceable(out / name)
 
 
 def write_all(results: dict[str, Any], out: Path) -> None:
     rows = results["rows"]
     texts = {"json": as_json(results), "md": as_markdown(rows), "csv": as_csv(rows), "tex": as_latex(rows)}
-    with replacing(out / "results.png", overwrite=(out / _OLD_MARKER).exists()) as new:
+    with replacing(out / "results.png") as new:
         pictures.save(plot(rows), new)
         for extension, text in texts.items():
             new.with_suffix(f".{extension}").write_bytes(text.encode(errors="backslashreplace"))
-    (out / _OLD_MARKER).unlink(missing_ok=True)
 
 
 def as_json(results: dict[str, Any]) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from redistill.errors import RedistillError, listed
 from redistill.jobs.job import Stage
 from redistill.jobs.origins import Origin, origin_of_weights, origins_of
@@ -139,17 +141,14 @@ def _actual_values(manifest: Manifest, recipe: Recipe, stage: str) -> dict[str, 
 
 
 def _same(given: Any, recorded: Any) -> bool:
-    """Options are text until their plug-in reads them, and a record also holds those that were left out."""
+    """Options are text until their part reads them, and a record also holds the options that were left out."""
     if isinstance(given, dict) and isinstance(recorded, dict):
         return all(key in recorded and _same(value, recorded[key]) for key, value in given.items())
     if isinstance(given, list) and isinstance(recorded, list):
         return len(given) == len(recorded) and all(map(_same, given, recorded))
-    if isinstance(given, str) and isinstance(recorded, bool):
-        return (given.lower() in ("true", "yes", "on", "1")) == recorded
-    if isinstance(given, str) and isinstance(recorded, int | float):
-        with suppress(ValueError):
-            return float(given) == recorded
-    return bool(given == recorded)
+    with suppress(ValidationError):
+        return bool(given == recorded or TypeAdapter(type(recorded)).validate_python(given) == recorded)
+    return False
 
 
 def _refuse_contradictions(recipe: Recipe, stated: Stated, recorded: dict[str, Any], folder: object) -> None:

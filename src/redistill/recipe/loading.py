@@ -33,7 +33,6 @@ Layer = dict[str, Entry]
 SECTIONS = list(dict.fromkeys(key.split(".")[0] for key in DEFAULTS if "." in key))
 _OPTIONS = ("recover.options", "train.options")
 _OWN_SEEDS = ("data.split_seed", "squeeze.seed", "recover.seed", "relabel.seed")
-_DROPPED = {"recover.jpeg_quality": "recover.quality", "squeeze.cpu_image_size": "data.image_size"}
 _SRE2L_TEACHER = [("resnet18", "IMAGENET1K_V1"), ("resnet18", "pretrained"), ("timm/resnet18.tv_in1k", "pretrained")]
 _BLANK = (None, "", "~", "null", "None", "none")
 
@@ -250,8 +249,6 @@ def _is_setting(key: str, entry: Entry) -> bool:
 
 
 def nearest_key(key: str) -> str:
-    if key in _DROPPED:
-        return _DROPPED[key]
     misplaced = [known for known in DEFAULTS if known.split(".")[-1] == key.split(".")[-1]]
     return nearest(key.lower(), misplaced or [*DEFAULTS, *SECTIONS, "base"])
 
@@ -260,14 +257,9 @@ def _explain(error: ValidationError, entries: Layer) -> str:
     problems = error.errors()
     place = problems[0]["loc"][: 2 if problems[0]["loc"][0] in SECTIONS else 1]
     key = ".".join(map(str, place))
-    messages = [problem["msg"] for problem in problems if problem["loc"][: len(place)] == place]
-    wishes = dict.fromkeys(m.removeprefix("Value error, ").removeprefix("Input should be ") for m in messages)
-    if key not in entries:
-        return f"{key}: {'; '.join(wishes)}"
-    verb = "must be " if messages[0].startswith("Input should be ") else "is refused: "
-    wish = ", or ".join(wishes).replace("a valid tuple", "a list such as [1, 2]")
-    wish = wish.split(" for <class")[0] if "<class" in wish else wish
-    return f"{entries[key].origin}: {key} is {entries[key].value!r:.80}, but {verb}{wish}"
+    reasons = ". Or: ".join(dict.fromkeys(p["msg"] for p in problems if p["loc"][: len(place)] == place))
+    given = f"{entries[key].origin}: {key} is {entries[key].value!r:.80}" if key in entries else key
+    return f"{given}: {reasons}"
 
 
 class _Dumper(yaml.SafeDumper):

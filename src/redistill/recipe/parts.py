@@ -51,8 +51,7 @@ class Part(Generic[N]):
             key = str(problem["loc"][0])
             if key not in mine:
                 raise RedistillError(f"{self.name} needs {section}.options.{key}, which has no default") from None
-            wish = problem["msg"].replace("Input should be", "must be")
-            raise RedistillError(f"{section}.options.{key} is {mine[key]!r:.80}, but {wish}") from None
+            raise RedistillError(f"{section}.options.{key} is {mine[key]!r:.80}: {problem['msg']}") from None
 
     def with_options(self, given: Mapping[str, Any], section: str) -> Callable[..., Any]:
         return partial(self.function, **dict(self.options(given, section)))

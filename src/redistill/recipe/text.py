@@ -1,11 +1,11 @@
 """A recipe's YAML, read into dotted keys. Values stay text until their key's type reads them."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import webencodings
 import yaml
 
 from redistill.errors import RedistillError
@@ -35,7 +35,7 @@ def read_file(path: Path) -> dict[str, Entry]:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise RedistillError(f"{path} is over 1 MB, so it is not a recipe. Check the path given to --config.")
-        text = raw.decode(json.detect_encoding(raw))
+        text, _ = webencodings.decode(raw, "utf-8", errors="strict")  # Or UTF-16, after a byte-order mark.
     except OSError as error:
         raise RedistillError(f"cannot read the recipe {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -82,7 +82,7 @@ def _parse(text: str, source: str) -> tuple[Any, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RedistillError(f"{source}{line}: {problem}{remedy}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise RedistillError(f"{source} is not YAML: {str(error).splitlines()[0]}") from None
+        raise RedistillError(f"{source} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise RedistillError(f"{source} is nested too deeply to be a recipe") from None
 
