@@ -9,19 +9,22 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
-from support import cpu_runtime, start, wait, with_random_statistics
+from support import contents, cpu_runtime, start, wait, with_random_statistics
 from torch import nn
 
 from redistill import RedistillError
-from redistill.batches.stream import stream
+from redistill.batches.stream import _VIEWS_A_SECOND, stream
 from redistill.cli.main import main
 from redistill.models.info import Preprocessing
+from redistill.planning.planner import Planner
+from redistill.recipe.loading import load_recipe
 from redistill.recipe.schema import Train
 from redistill.runtime import compiling, console, hardware, quick_imports
 from redistill.runtime.compiling import Compiled
@@ -29,7 +32,7 @@ from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
 from redistill.runtime.signals import Watch, shield_worker
-from redistill.store.files import locked
+from redistill.store.files import locked, write_whole
 from redistill.training.learner import Learner, with_synced_batchnorm
 from redistill.training.optimiser import make_optimizer
 
@@ -184,10 +187,12 @@ def test_a_cuda_librarys_failure_to_allocate_names_the_setting(message, is_memor
         raise RuntimeError(message)
 
 
-@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
+@pytest.fixture
 def no_flock(request, monkeypatch):
+    number = getattr(request, "param", errno.ENOSYS)
+
     def flock(*arguments):
-        raise OSError(request.param, os.strerror(request.param))
+        raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", flock)
     monkeypatch.setattr("redistill.store.files._LEASE_SECONDS", 1.0)
@@ -198,18 +203,34 @@ def die_holding(folder):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_without_flock_a_second_run_is_refused_and_a_killed_one_is_forgotten(no_flock, tmp_path):
+def test_without_flock_a_killed_runs_lease_is_taken_once_its_term_is_over(no_flock, tmp_path):
     killed = multiprocessing.get_context("fork").Process(target=die_holding, args=(tmp_path,))
     killed.start()
     killed.join()
     (lease,) = tmp_path.iterdir()
-    from_another_machine = lease.read_text().replace(socket.gethostname(), "elsewhere")
-    with locked(tmp_path), pytest.raises(RedistillError, match="another run"), locked(tmp_path, wait_seconds=0):
-        pass
-    lease.write_text(from_another_machine)
+    lease.write_text(lease.read_text().replace(socket.gethostname(), "elsewhere"))
+    began = time.monotonic()
     with locked(tmp_path):
-        assert "elsewhere" in from_another_machine and "elsewhere" not in lease.read_text()
+        assert time.monotonic() - began >= 1  # A run on another machine cannot be seen to be dead any sooner.
     assert list(tmp_path.iterdir()) == []
+
+
+def test_without_flock_a_live_lease_is_not_taken_by_a_machine_whose_clock_is_ahead(no_flock, tmp_path, monkeypatch):
+    with locked(tmp_path):
+        monkeypatch.setattr(time, "time", lambda clock=time.time: clock() + 3600)
+        with pytest.raises(RedistillError, match="another run"), locked(tmp_path, wait_seconds=0):
+            pass
+
+
+@pytest.mark.parametrize("no_flock", [errno.ENOSYS, errno.ENOLCK], indirect=True)
+def test_without_flock_a_run_that_has_lost_its_lease_writes_nothing_more(no_flock, tmp_path):
+    with locked(tmp_path):
+        (lease,) = tmp_path.iterdir()
+        write_whole(tmp_path / "checkpoint", b"before")
+        lease.unlink()  # As a second run does, while this one is suspended.
+        with locked(tmp_path), pytest.raises(RedistillError, match="lost its lock"):
+            write_whole(tmp_path / "checkpoint", b"after")
+    assert contents(tmp_path) == {"checkpoint": b"before"}
 
 
 def test_a_backward_pass_that_cannot_compile_falls_back_too(monkeypatch, capsys):
@@ -226,25 +247,25 @@ def test_a_backward_pass_that_cannot_compile_falls_back_too(monkeypatch, capsys)
     assert capsys.readouterr().out.count("uncompiled") == 1
 
 
-@pytest.mark.parametrize(
-    ("stage", "flops", "steps", "compiled_on"),
-    [
-        ("recover", 1e17, 40_000, [1]),
-        ("train", 1e18, 3000, [1, 8]),
-        ("train", 1e13, 10**5, [1, 8]),
-        ("recover", 1e13, 10**5, [1]),
-        ("relabel", 1e16, 3000, []),
-    ],
-)
-def test_compiling_is_chosen_from_the_work_on_a_rank(monkeypatch, stage, flops, steps, compiled_on):
+def test_only_a_stage_whose_planned_work_is_long_on_each_rank_is_compiled(config, monkeypatch):
     monkeypatch.setattr("redistill.runtime.hardware.describe", lambda device: "H100")
     monkeypatch.setattr("redistill.runtime.compiling.compiler_works", lambda device: True)
-    runtimes = {size: replace(cpu_runtime(), device=GPU, ranks=Ranks(0, size)) for size in (1, 8)}
-    assert [size for size, one in runtimes.items() if one.for_job(stage, flops, steps, {}).compile] == compiled_on
+
+    def compiled(changes, ranks):
+        runtime = replace(cpu_runtime(), device=GPU, ranks=Ranks(0, ranks))
+        works = {
+            task.stage.name: job.work for task, job in Planner(False).plan(load_recipe(config, "run", changes)).jobs
+        }
+        return [name for name, work in works.items() if runtime.for_job(name, work.flops, work.steps, {}).compile]
+
+    assert compiled({}, ranks=1) == []
+    long = {"recover.iterations": 100_000, "squeeze.epochs": 100_000}
+    assert compiled(long, ranks=1) == ["squeeze", "recover"]
+    assert compiled(long, ranks=64) == ["squeeze"]  # Ranks divide recover's steps, but each takes all of squeeze's.
 
 
-@pytest.mark.parametrize(("seconds", "cached", "workers"), [(0.0003, True, 0), (0.1, True, 5), (0.0003, False, 11)])
-def test_a_gpus_workers_are_chosen_from_the_time_that_a_batch_takes(monkeypatch, seconds, cached, workers):
+def workers_on_a_gpu(monkeypatch, seconds, cached):
+    """How many workers `stream` starts, on 12 cores, for batches of 1,000 views that each take `seconds` to fetch."""
     now, started = [0.0], []
 
     def fetch(key):
@@ -261,7 +282,16 @@ def test_a_gpus_workers_are_chosen_from_the_time_that_a_batch_takes(monkeypatch,
     monkeypatch.setattr("redistill.runtime.hardware.cores", lambda: 12)
     views = SimpleNamespace(fetch=fetch, finish=lambda parcel: parcel["key"])
     assert list(stream(views, range(7), replace(cpu_runtime(), device=GPU))) == list(range(7))
-    assert started == [workers]
+    (workers,) = started
+    return workers
+
+
+def test_a_gpu_gets_enough_workers_to_feed_it_and_few_more(monkeypatch):
+    for seconds in (0.02, 0.1, 0.25):
+        workers, each = workers_on_a_gpu(monkeypatch, seconds, cached=True), 1000 / seconds
+        assert (workers - 2) * each < _VIEWS_A_SECOND < workers * each
+    assert workers_on_a_gpu(monkeypatch, 0.0003, cached=True) == 0  # Handing a batch over would take longer.
+    assert workers_on_a_gpu(monkeypatch, 10, cached=True) == workers_on_a_gpu(monkeypatch, 0.0003, cached=False) == 11
 
 
 @pytest.mark.parametrize(("bf16", "precision"), [(True, "bf16"), (False, "fp16")])

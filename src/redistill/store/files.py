@@ -12,7 +12,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from redistill.runtime.console import size_text
 
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 _LEASE_SECONDS = 30.0
+_leases: dict[str, filelock.SoftFileLease] = {}
+"""Those that this process holds, by their tokens."""
 
 _MOST_WAITING = 2  # Each holds its data in memory until it is written.
 _writer: ContextVar[tuple[ThreadPoolExecutor, deque[Future[object]]] | None] = ContextVar("writer", default=None)
@@ -55,6 +57,7 @@ def write_whole(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        _require_leases()
         temporary.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
@@ -133,10 +136,22 @@ def locked(folder: Path, name: str = ".lock", wait_seconds: float = 0.5) -> Iter
         lock.acquire(timeout=wait_seconds)
     except filelock.Timeout:
         raise RedistillError(f"another run is using {folder}. Wait for it, or choose another folder.") from None
-    try:
+    with ExitStack() as held:
+        held.callback(lock.release)
+        if isinstance(lock, filelock.SoftFileLease) and lock.token:
+            _leases[lock.token] = lock
+            held.callback(_leases.pop, lock.token)
         yield
-    finally:
-        lock.release()
+
+
+def _require_leases() -> None:
+    """A holder that was suspended may wake and write before its heartbeat sees the loss, so each write looks itself."""
+    for token, lease in list(_leases.items()):
+        if (owner := lease.owner) is None or owner.token != token:
+            raise RedistillError(
+                f"this run has lost its lock on {Path(lease.lock_file).parent}, perhaps while it was suspended, and "
+                "stops before it writes over another run's work. Once that run has ended, give the same command again."
+            )
 
 
 def _has_flock(folder: Path) -> bool:
