@@ -56,7 +56,10 @@ def test_it_compares_reuses_finished_work_and_shares_trainings_among_ranks(cli, 
     random = found["students"]["conv3"]["random"]
     first, second = (student(Path(folder), "")["0.weight"] for folder in random["students"])
     assert not first.equal(second)
-    assert folder_of(random, "relabel", 0) == folder_of(random, "relabel", 1)
+    one, other_seed = (contents(folder_of(random, "recover", seed), "*.png") for seed in (0, 1))
+    assert one.keys() == other_seed.keys() and one != other_seed
+    for name in ("distilled", "coreset"):
+        assert folder_of(found[name], "relabel", 0) == folder_of(found[name], "relabel", 1)
     assert "will " not in cli("evaluate", "--run-dir", run_dir, *flags, "one.json")
     assert "did not write" in refused("evaluate", "--run-dir", run_dir, *flags, run_dir / "student/report.json")
 
@@ -106,7 +109,7 @@ def test_the_baseline_gets_the_codec_and_views_of_a_converted_store(cli, run_dir
 
 def test_a_dry_run_lists_every_training(cli, config, tmp_path):
     printed = cli("evaluate", "--config", config, "--seeds", 2, "--dry-run")
-    assert printed.count("train    will run") == 18 and printed.count("recover  will run") == 3
+    assert printed.count("train    will run") == 18 and printed.count("recover  will run") == 4
     assert not any(tmp_path.iterdir())
 
 
@@ -145,3 +148,25 @@ def test_with_no_teacher_it_gives_the_hard_column_and_trains_none(cli, refused, 
     students = [redistill.load_student(scores["students"][0]) for scores in found["regimes"]["hard"].values()]
     assert all(one.mean.equal(students[0].mean) for one in students) and not list(tmp_path.rglob("teacher"))
     assert "need a teacher" in refused("evaluate", *flags, "--labels", "view")
+
+
+@pytest.mark.parametrize("command", [["evaluate"], ["compare", "--out", "table"]])
+def test_a_misspelt_run_is_refused(refused, tmp_path, command):
+    assert "no such run" in refused(*command, "--run-dir", "runs/qiuckstart") and not any(tmp_path.iterdir())
+
+
+def test_results_that_a_person_wrote_or_edited_are_kept(cli, refused, run_dir):
+    command, file = (
+        ["evaluate", "--run-dir", run_dir, "--seeds", 1, "--labels", "hard"],
+        run_dir / "evaluate/results.json",
+    )
+    file.parent.mkdir()
+    file.write_text('{"mine": 1}')
+    assert "results.json" in refused(*command) and contents(file.parent) == {"results.json": b'{"mine": 1}'}
+    file.unlink()
+    cli(*command)
+    for record in file.parent.glob(".*.redistill"):  # As in a run from before there were such records.
+        record.unlink()
+    cli(*command)
+    file.write_text(edited := file.read_text().replace('"views": 36', '"views": 37'))
+    assert "edited" in refused(*command) and file.read_text() == edited

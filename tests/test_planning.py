@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from support import CLASSES, TINY, contents, make_images, results, sets, student
 
 import redistill
 from redistill.batches.planner import RandomPlanner
-from redistill.jobs.order import ORDER
+from redistill.jobs.order import ORDER, read_products
 from redistill.labels.store import LabelStore
 from redistill.pipeline import execute, plan_command
+from redistill.planning.planner import Planner
 from redistill.recipe.loading import load_recipe
 from redistill.sources.split import Split
 from redistill.store.report import Report
+from redistill.tools.run_folder import recipe_in
 
 QUICK = TINY | {"recover.method": "random", "squeeze.epochs": 1, "relabel.epochs": 2, "data.holdout": 0.25}
 
@@ -348,3 +351,51 @@ def test_a_small_round_costs_less_if_the_teacher_takes_small_views(here, teacher
         return decisions.jobs[-1][1].work.flops
 
     assert flops([0.5, 1]) == pytest.approx(share * flops([1]))
+
+
+def test_equal_stages_are_one_task_in_whichever_folder(here):
+    planner, pool = Planner(overwrite=False), Path("pool")
+    changes = [{}, {"train.lr": 0.5, "recover.dir": "elsewhere"}, {"recover.ipc": 2}]
+    plans = [planner.plan(load_recipe("quick.yaml", f"run{at}", own), pool=pool) for at, own in enumerate(changes)]
+    tasks = Counter(task.stage.name for task in {task for plan in plans for task, _ in plan.jobs})
+    assert tasks == {"squeeze": 1, "recover": 2, "relabel": 2, "train": 3} and not pool.exists()
+    assert plans[1].products.images.identity == read_products(load_recipe(None, "A"), "train").images.identity
+
+
+def test_recipes_that_share_a_teacher_keep_their_own_ensembles(here):
+    planner, member = Planner(overwrite=False), {"model": "convnet", "weights": "A/student/model.safetensors"}
+    recipes = [load_recipe(None, "A", {"teacher.ensemble": members}) for members in ([], [member])]
+    plans = [planner.plan(recipe, pool=Path("pool")) for recipe in recipes]
+    assert [[task.stage.name for task, _ in plan.jobs] for plan in plans] == [[], ["recover", "relabel", "train"]]
+
+
+@redistill.register_loss("may-learn", teacher=False)
+class MayLearn(torch.nn.Module):
+    def __init__(self, group, soft: bool = False):
+        super().__init__()
+        self.labels = torch.nn.Parameter(torch.eye(group.class_count)[group.targets]) if soft else None
+
+    def forward(self, views):
+        return views.square().mean() + (0 if self.labels is None else self.labels.square().mean())
+
+
+OWN = {"recover.optimise": True, "recover.start": "noise", "recover.loss": "may-learn", "train.labels": "own"}
+
+
+def test_own_labels_are_those_that_a_plug_in_turns_out_to_learn(here, cli):
+    command = [*new_run(*sets(OWN)[1:]), "--overwrite", "--set"]
+    for soft, labels in [(True, "image"), (False, "hard")]:
+        cli(*command, f"recover.options.soft={soft}")
+        assert Report.read(here / "B/student").labels == recipe_in(here / "B").train.labels == labels
+        assert "will " not in cli(*command, f"recover.options.soft={soft}") + cli("run", "--run-dir", "B")
+    assert not (here / "B/teacher").exists()
+
+    rows = redistill.compare("quick.yaml", {"recover.options.soft": [True, False]}, 1, out="t", overrides=OWN)["rows"]
+    assert [Report.read(Path(row["students"][0])).labels for row in rows] == ["image", "hard"]
+    assert [row["bytes"]["labels"] > 0 for row in rows] == [True, False]
+
+
+def test_own_labels_of_a_plain_image_folder_are_hard_whatever_the_method_would_learn(here, cli):
+    changes = {"recover.dir": "val", "data.train": "photos", "train.model": "convnet", "relabel.epochs": 1}
+    cli("run", "--config", "cifar10-dsa", "--run-dir", "B", *sets(changes))
+    assert Report.read(here / "B/student").labels == "hard" and not (here / "B/teacher").exists()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
-from redistill.recipe.loading import Layer, Stated, layer, load_with_stated
+from redistill.recipe.loading import Layer, Stated, layer, load_with_stated, require_run
 from redistill.recipe.schema import Recipe
 from redistill.runtime import limit_spinning
 from redistill.runtime.console import is_speaker
@@ -65,6 +65,7 @@ def compare(
         return load_with_stated(config, run_dir, [fixed | cell])
 
     if not runs:
+        require_run(config, run_dir)
         load({})
     limit_spinning()
     from redistill.comparison import finished, tables, varying
@@ -101,14 +102,17 @@ def evaluate(
     """Train students on a run's images and on its baselines. Returns what its `evaluate/results.json` holds.
 
     `labels` has any of `hard`, `image` and `view`; by default all that the run allows.
-    A seed changes a student's first weights or, with `redraw`, its images and views too. A dry run returns None.
+    A seed changes a student's first weights and the random baseline's images or, with `redraw`, all images and views.
+    A dry run returns None.
     """
+    require_run(config, run_dir)
     recipe, stated = load_with_stated(config, run_dir, overrides)
     limit_spinning()
     from redistill.comparison import evaluation
 
     kinds = labels.replace(",", " ").split() if isinstance(labels, str) else labels
-    return evaluation.evaluate(recipe, stated, seeds, students, kinds, redraw, full_data, overwrite, dry_run)
+    options = evaluation.Options(seeds, students, kinds, redraw, full_data, overwrite, dry_run)
+    return evaluation.evaluate(recipe, stated, options)
 
 
 def add(

@@ -76,6 +76,7 @@ def carry_out(plan: RunPlan, consequences: Consequences, runtime: Runtime, dry_r
             stage = task.stage
             if not task.inputs.are_certain:
                 job = stage.plan(task.recipe, read_products(task.recipe, stage.name, task.inputs.split))
+                say(f"{stage.name:8} planned again, from what is now on disk: {job.work.summary}")
             if job.uses_teacher:  # One that squeeze has just trained is yet to see the user's own images.
                 check_teacher(job.recipe, job.inputs, runtime)
             with explained(stage.name), _claimed(stage.name, job, runtime) as (working, monitor):

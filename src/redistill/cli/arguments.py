@@ -53,7 +53,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     sub = command("evaluate", "score a set, random images and a coreset, under each kind of label", commands.evaluate)
     sub.add_argument("--students", metavar="A,B", default="", help="their models (default: train.model)")
     sub.add_argument("--labels", metavar="A,B", default="", help="any of hard, image and view (default: all three)")
-    sub.add_argument("--redraw", action="store_true", help="let a seed redraw the images and views too")
+    sub.add_argument("--redraw", action="store_true", help="let a seed redraw the set and its views too")
     sub.add_argument("--json", type=_path, metavar="FILE", help="also write the results here")
     _comparison_flags(sub)
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 from redistill import api
 from redistill.cli.settings import overrides_of, recipe_of, varied_keys
 from redistill.errors import RedistillError, listed
-from redistill.recipe.loading import load_recipe, resolve, shipped_recipes, to_yaml
+from redistill.recipe.loading import load_recipe, require_run, resolve, shipped_recipes, to_yaml
 from redistill.recipe.reference import explain, reference_page
 from redistill.recipe.schema import ENCODING_KEYS, STAGES
 from redistill.recipe.text import read_assignment
@@ -105,6 +105,7 @@ def compare(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
+    require_run(options.config, options.run_dir)
     recipe, stated = recipe_of(options)
     with quick_imports():
         from redistill.comparison import evaluation, tables
@@ -114,7 +115,7 @@ def evaluate(options: Namespace) -> None:
         require_replaceable(options.json)
     students, labels = (names.replace(",", " ").split() for names in (options.students, options.labels))
     flags = options.redraw, options.full_data, options.overwrite, options.dry_run
-    results = evaluation.evaluate(recipe, stated, options.seeds, students, labels, *flags)
+    results = evaluation.evaluate(recipe, stated, evaluation.Options(options.seeds, students, labels, *flags))
     if results is not None and options.json and is_speaker():
         with replacing(options.json) as new:
             new.write_bytes(tables.as_json(results).encode())

@@ -1,6 +1,7 @@
 """The recipes of a trial's other seeds, and of its baselines: the same student, labels and number of views."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,11 @@ _STUDENT_RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def with_seed(recipe: Recipe, number: int, redraw: bool) -> Recipe:
-    """The `number`-th seed, from 0: other first weights and, with `redraw`, other images and views."""
+def reseeded(recipe: Recipe, number: int, stages: Sequence[str]) -> Recipe:
+    """The recipe with the `number`-th seed, from 0, in each of these stages."""
     if number == 0:
         return recipe
-    seeded = ("recover", "relabel", "train") if redraw else ("train",)
-    return changed(recipe, {f"{stage}.seed": recipe.seed_of(stage) + number for stage in seeded} | {"train.dir": None})
+    return changed(recipe, {f"{stage}.seed": recipe.seed_of(stage) + number for stage in stages} | {"train.dir": None})
 
 
 def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:

@@ -1,12 +1,17 @@
 """`redistill evaluate`: a set, random real images and a coreset, each under three kinds of label."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from redistill.comparison import baselines, figures, tables
 from redistill.comparison.grid import Cell, Grid
 from redistill.errors import RedistillError, listed
+from redistill.jobs.job import with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.order import read_products, stages_before
 from redistill.jobs.scoring import teacher_top1, validation_images, without_overlap
@@ -18,55 +23,81 @@ from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import no_repeats, notice, say
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
-from redistill.store.files import write_whole
 from redistill.store.manifest import MANIFEST, read_manifest, require_manifest
 from redistill.tools import pictures
+from redistill.tools.outputs import is_recorded, replacing, require_replaceable
 
 KINDS = {"hard": "hard", "image": "one an image", "view": "one a view"}
 _IMAGES = {"distilled": "this set", "random": "random real", "coreset": "coreset", "full": "all the real ones"}
 
 
-def evaluate(
-    recipe: Recipe,
-    stated: Stated,
-    seeds: int,
-    students: Sequence[str],
-    labels: Sequence[str],
-    redraw: bool,
-    full_data: bool,
-    overwrite: bool,
-    dry_run: bool,
-) -> dict[str, Any] | None:
+@dataclass(frozen=True)
+class Options:
+    """The flags of `evaluate`."""
+
+    seeds: int
+    students: Sequence[str]
+    labels: Sequence[str]
+    redraw: bool
+    full_data: bool
+    overwrite: bool
+    dry_run: bool
+
+
+def evaluate(recipe: Recipe, stated: Stated, options: Options) -> dict[str, Any] | None:
     """Writes `results.json` and `results.png` in the run's `evaluate` folder. Returns None for a dry run."""
-    if seeds < 1:
-        raise RedistillError(f"evaluate needs at least one seed, not {seeds}")
-    if unknown := [kind for kind in labels if kind not in KINDS]:
+    if options.seeds < 1:
+        raise RedistillError(f"evaluate needs at least one seed, not {options.seeds}")
+    if unknown := [kind for kind in options.labels if kind not in KINDS]:
         raise RedistillError(f"--labels takes any of {', '.join(KINDS)}, and not {listed(unknown)}")
-    wanted = [kind for kind in KINDS if kind in labels or not labels or (kind == "hard" and full_data)]
-    own_stages = stages_before("train" if baselines.kind_of(recipe) in wanted else "relabel")
-    runtime, planner, out = Runtime.start(recipe.runtime), Planner(overwrite), recipe.run_dir / "evaluate"
+    out, runtime = recipe.run_dir / "evaluate", Runtime.start(recipe.runtime)
+    _require_free(out)
     with runtime.tuned(), no_repeats(), explained():
-        own = planner.plan(recipe, stated, own_stages)
-        consequences, has_teacher = check(own), own.products.teacher is not None
-        kinds = wanted if has_teacher else _without_a_teacher(own.recipe, wanted)
-        models = dict.fromkeys(students or [recipe.train.model])
-        cells = [_cell(own.recipe, stated, model, kind, has_teacher, full_data) for model in models for kind in kinds]
-        grid = Grid(planner, out, own.recipe.recover, go_on=False)
-        grid.plan(cells, seeds, redraw, dry_run)
-        if dry_run:
-            grid.list_work(runtime)
-            return None
-        carry_out(own, consequences, runtime)  # On all the ranks.
-        grid.run(runtime, done=own.stages)
-        results = _results(grid, cells, baselines.kind_of(own.recipe), runtime)
-    if runtime.ranks.first:
-        write_whole(out / "results.json", tables.as_json(results).encode())
-        pictures.save(tables.plot(as_rows(results)), out / "results.png")
-        say(f"\n{tables.as_markdown(as_rows(results))}")
+        results = _trained(recipe, stated, options, out, runtime)
+    if results is not None and runtime.ranks.first:
+        rows = as_rows(results)
+        with replacing(out / "results.json", overwrite=True) as new:
+            _require_free(out)
+            new.write_bytes(tables.as_json(results).encode())
+            pictures.save(tables.plot(rows), new.with_suffix(".png"))
+        say(f"\n{tables.as_markdown(rows)}")
         if results["teacher_top1"] is not None:
             say(f"teacher: top-1 {results['teacher_top1']:.2f}")
         say(f"plot: {out / 'results.png'}")
     return results
+
+
+def _require_free(out: Path) -> None:
+    """Results from before their digests were recorded are known by their exact form."""
+    table = out / "results.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        results = json.loads(text := table.read_text("utf-8"))
+        if not is_recorded(table) and results["students"] and "bytes" in results and text == tables.as_json(results):
+            return
+    for file in (table, out / "results.png"):
+        require_replaceable(file)
+
+
+def _trained(recipe: Recipe, stated: Stated, options: Options, out: Path, runtime: Runtime) -> dict[str, Any] | None:
+    """Plans the run's own stages and every student together, and only then runs them."""
+    wanted = [kind for kind in KINDS if kind in (options.labels or KINDS) or (kind == "hard" and options.full_data)]
+    planner = Planner(options.overwrite)
+    own = planner.plan(recipe, stated, stages_before("train" if "view" in wanted else "relabel"))
+    consequences, has_teacher = check(own), own.products.teacher is not None
+    planned = with_own_labels(own.recipe, own.products)
+    kinds = wanted if has_teacher else _without_a_teacher(planned, wanted)
+    models = dict.fromkeys(options.students or [recipe.train.model])
+    cells = [_cell(planned, stated, *pair, has_teacher, options.full_data) for pair in product(models, kinds)]
+    grid = Grid(planner, out, planned.recover, go_on=False)
+    grid.plan(cells, options.seeds, options.redraw, options.dry_run)
+    if options.dry_run:
+        grid.list_work(runtime)
+        return None
+    carry_out(own, consequences, runtime)  # On all the ranks.
+    if not own.products.are_certain:  # The students were planned on a guess, and the images are now on disk.
+        return _trained(recipe, stated, options, out, runtime)
+    grid.run(runtime, skip=own.stages)
+    return _results(grid, cells, baselines.kind_of(planned), runtime)
 
 
 def _without_a_teacher(recipe: Recipe, wanted: list[str]) -> list[str]:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from redistill.comparison import baselines, figures
 from redistill.errors import RedistillError
+from redistill.jobs.job import with_own_labels
 from redistill.pipeline import carry_out, check
 from redistill.planning.costs import estimated_seconds
 from redistill.planning.planner import Planner, RunPlan, Task
@@ -61,18 +62,21 @@ class Grid:
         """By cell, and `distilled` or a baseline's name: why a seed was refused, or failed."""
 
     def plan(self, cells: Sequence[Cell], seeds: int, redraw: bool, dry_run: bool) -> None:
-        """`redraw`: whether a seed changes the images and views too, or only the student's first weights."""
+        """`redraw`: whether a seed changes the set's images and views too, or only its student's first weights."""
         with_full_data = []
         for cell, number in product(cells, range(seeds)):
             title = f"{cell.title}, seed {number + 1} of {seeds}"
-            recipe, in_place = baselines.with_seed(cell.recipe, number, redraw), cell.is_the_runs_own and number == 0
-            if (plan := self._add(cell, "distilled", title, recipe, in_place)) is None:
+            recipe = baselines.reseeded(cell.recipe, number, ["recover", "relabel", "train"] if redraw else ["train"])
+            if (plan := self._add(cell, "distilled", title, recipe, cell.is_the_runs_own and number == 0)) is None:
                 continue
             if plan.products.split.val is None:
                 raise RedistillError("students are compared on validation images. Set data.val.")
             for method in (name for name in ("random", "coreset") if name in cell.baselines):
                 try:
-                    self._add(cell, method, title, baselines.real_images(plan, self._base, method))
+                    rival = baselines.real_images(plan, self._base, method)
+                    if method == "random" and not redraw:  # Which images were drawn is most of its spread.
+                        rival = baselines.reseeded(rival, number, ["recover"])
+                    self._add(cell, method, title, rival)
                 except RedistillError as error:
                     if not self._go_on:
                         raise
@@ -101,6 +105,7 @@ class Grid:
                 raise
             self.errors.setdefault((cell, images), str(error))
             return None
+        plan = replace(plan, recipe=with_own_labels(plan.recipe, plan.products))
         self.trials.append(Trial(cell, images, title, plan))
         return plan
 
@@ -128,10 +133,10 @@ class Grid:
             f"and {size_text(sum(job.work.disk_bytes for _, job, _ in jobs))} of disk."
         )
 
-    def run(self, runtime: Runtime, done: Sequence[Task] = ()) -> None:
-        """Each task runs on one rank, so that no result depends on the number of ranks. `done` ran after planning."""
+    def run(self, runtime: Runtime, skip: Sequence[Task] = ()) -> None:
+        """Each task runs on one rank, so that no result depends on the number of ranks."""
         ranks, tasks = runtime.ranks, self.tasks()
-        pending = [task for task in tasks if task.job and task not in done]
+        pending = [task for task in tasks if task.job and task not in skip]
         blocked: set[Task] = set()
         ranks.gather(None)  # No rank is still planning.
         for stage in STAGES:

@@ -36,10 +36,15 @@ def compare_grid(
     base, _ = load({})
     cells = _cells(load, base, vary, seeds, baselines)
     runtime = Runtime.start(base.runtime)
-    planner = Planner(overwrite, runtime_keys=[key for key in vary if key.startswith("runtime.")])
-    grid = Grid(planner, out, base.recover, go_on=True)
-    with no_repeats():
+
+    def planned() -> Grid:
+        planner = Planner(overwrite, runtime_keys=[key for key in vary if key.startswith("runtime.")])
+        grid = Grid(planner, out, base.recover, go_on=True)
         grid.plan(cells, seeds, True, dry_run)
+        return grid
+
+    with no_repeats():
+        grid = planned()
         if not grid.trials:
             raise RedistillError(grid.errors[cells[0], "distilled"])
         for cell in cells:
@@ -48,6 +53,9 @@ def compare_grid(
         if dry_run:
             grid.list_work(runtime)
             return None
+        if guessed := [task for task in grid.tasks() if not task.inputs.are_certain]:
+            grid.run(runtime, skip=guessed)
+            grid = planned()
         grid.run(runtime)
     return [{"settings": cell.settings, **_row(grid, cell)} for cell in cells]
 

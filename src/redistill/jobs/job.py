@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
-from redistill.jobs.images import ImagesInfo, are_given
+from redistill.jobs.images import ImagesInfo, PlannedImages, are_given
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.store import Layout
+from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Network, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.context import Runtime
@@ -68,7 +69,20 @@ def has_own_labels(recipe: Recipe) -> bool:
     """Whether the images that are there bring all the labels that the student needs."""
     if recipe.train.labels == "image":
         return (recipe.folder("recover") / IMAGE_LABELS).is_file()
-    return recipe.train.labels == "hard"
+    return recipe.train.labels in ("hard", "own")
+
+
+def with_own_labels(recipe: Recipe, products: Products | None = None) -> Recipe:
+    """Settles `train.labels: own`: `image` if the images have labels, or are sure to get them, and else `hard`.
+
+    With no `products`, the images are those on disk.
+    """
+    if recipe.train.labels != "own":
+        return recipe
+    has_labels = (recipe.folder("recover") / IMAGE_LABELS).is_file()
+    if products and isinstance(products.images, PlannedImages):
+        has_labels = products.images.made_with_labels and products.are_certain
+    return changed(recipe, {"train.labels": "image" if has_labels else "hard"})
 
 
 def needs_no_teacher(recipe: Recipe) -> str | None:

@@ -101,7 +101,8 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
     def names() -> list[str]:
         return [*(name for key in groups for name in file_names(settings, folders, key)), *copies]
 
-    had_labels = (earlier := output.manifest()) is not None and IMAGE_LABELS in earlier.files
+    extended = None if output.differences() else output.manifest()
+    had_labels = extended is not None and IMAGE_LABELS in extended.files
     asks_teacher = teacher is not None and (recipe.train.labels == "image" or had_labels)
     may_learn_labels = settings.optimise and (needs[-1].learns_labels or bool(chosen_parts(settings)[-1].code))
     may_have_labels = asks_teacher or (may_learn_labels and not copies)
@@ -129,7 +130,9 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
         None if teacher else model_info,
         may_have_labels,
     )
-    outputs = replace(inputs, images=images)
+    # Whether a plug-in learns labels shows only once it has run, and `train.labels: own` depends on that.
+    is_undecided = recipe.train.labels == "own" and may_have_labels and bool(chosen_parts(settings)[-1].code)
+    outputs = replace(inputs, images=images, are_certain=not is_undecided)
     return RecoverJob(
         recipe,
         inputs,

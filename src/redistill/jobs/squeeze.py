@@ -178,7 +178,7 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
         return None
     if reason := needs_no_teacher(recipe):
         return reason
-    is_new = not is_output(folder) and recipe.train.labels in ("hard", "image")
+    is_new = not is_output(folder) and recipe.train.labels in ("hard", "image", "own")
     if is_new and not are_given(recipe.folder("recover")) and not needs_teacher(recipe):
         return f"{recipe.recover.loss} and {recipe.train.labels} labels need no teacher"
     return None

@@ -14,7 +14,7 @@ from torch import nn
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.views import Batch
 from redistill.jobs.freezing import FrozenNetwork
-from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for
+from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for, with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks
 from redistill.jobs.originals import WHITENING, Whitening
@@ -183,6 +183,7 @@ def _growth(scores: Scores, class_names: list[str], memory: Memory | None) -> Gr
 
 
 def plan(recipe: Recipe, inputs: Products) -> TrainJob:
+    recipe = with_own_labels(recipe, inputs)
     settings = recipe.train
     labels = LABEL_SOURCES[settings.labels](recipe, inputs)
     layout, columns = labels.layout, len(labels.layout.columns)
@@ -253,6 +254,7 @@ def _own_preprocessing(recipe: Recipe, labelled: ModelInfo) -> Preprocessing:
 
 
 def spec(recipe: Recipe, inputs: Products) -> Spec:
+    recipe = with_own_labels(recipe, inputs)
     labels = LABEL_SOURCES[recipe.train.labels](recipe, inputs)
     of_labels, identities = labels.identity()
     settings = recipe.settings("train", "seed", without=("train.val_every", "train.init", "train.original"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from redistill.jobs.job import Asked, Job, Products, Stage, Status
+from redistill.jobs.job import Asked, Job, Products, Stage, Status, with_own_labels
 from redistill.jobs.order import ORDER, stages_before
 from redistill.planning.folders import check_places, with_folders
 from redistill.planning.recorded import with_recorded_settings, with_recorded_split
@@ -113,10 +113,12 @@ class Planner:
                 task = Task(stage, recipe, products, outputs, reason and f"not needed: {reason}")
             tasks.append(task)
             products = outputs
+            if products.images and products.are_certain:
+                recipe = with_own_labels(recipe, products)
         return RunPlan(recipe, stated, tasks, products, self.overwrite)
 
     def _settled(self, recipe: Recipe, stated: Stated, names: Sequence[str], reasons: _Reasons) -> Recipe:
-        """The last step of loading a recipe: only its folders change after this."""
+        """The recipe with what stored stages record, and with each `auto` that must be the same in every stage."""
         split = self.splits(recipe.data, recipe.split_seed)
         recipe = with_recorded_split(recipe, stated, split, list(reasons), names, self.overwrite)
         for stage, reason in reasons.items():

@@ -16,7 +16,6 @@ from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import (
     HEADER,
-    IMAGE_LABELS,
     MEMORY,
     SAVED_NAME,
     SIZED_FOR_A_CPU,
@@ -80,6 +79,15 @@ def load_recipe(
     return load_with_stated(config, run_dir, overrides)[0]
 
 
+def require_run(config: str | os.PathLike[str] | None, run_dir: str | os.PathLike[str] | None) -> None:
+    """For a command that studies a run: a misspelt `run_dir` must not begin the quickstart."""
+    if config is None and run_dir is not None and not Path(os.path.expanduser(run_dir), SAVED_NAME).is_file():
+        raise RedistillError(
+            f"--run-dir {run_dir}: there is no such run, as it has no {SAVED_NAME}. Check the path. To begin a new run "
+            "there, name its recipe with --config."
+        )
+
+
 def load_with_stated(
     config: str | os.PathLike[str] | None,
     run_dir: str | os.PathLike[str] | None,
@@ -100,23 +108,14 @@ def load_with_stated(
     defaults = own_defaults(recipe.run_dir)
     if _has_another_teachers_r_bn(recipe, files, command):
         layers.append(layer([("recover.r_bn", (DEFAULTS | defaults)["recover.r_bn"])], "the default"))
-    recipe = _as_the_folders_say(resolve([layer(defaults.items(), "the run's defaults"), *layers]))
+    recipe = resolve([layer(defaults.items(), "the run's defaults"), *layers])
+    if recipe.data.memory and (recipe.run_dir / MEMORY).is_dir():  # The run may have moved.
+        recipe = changed(recipe, {"data.memory": recipe.run_dir / MEMORY})
 
     shipped, values = shipped_recipes().values(), recipe.flat()
     own_files = [given for file, given in files.items() if file not in shipped and not has_our_header(file)]
     in_files = {key for key in _keys_of(own_files) if values[key] != DEFAULTS[key]}
     return recipe, Stated(_keys_of(command) | in_files, _keys_of(command))
-
-
-def _as_the_folders_say(recipe: Recipe) -> Recipe:
-    """Settles `train.labels: own`, and finds the memory of a run that has moved."""
-    changes: dict[str, Any] = {}
-    if recipe.train.labels == "own":
-        has_labels = (recipe.folder("recover") / IMAGE_LABELS).is_file() or recipe.recover.options.get("learn_labels")
-        changes["train.labels"] = "image" if has_labels else "hard"
-    if recipe.data.memory and (recipe.run_dir / MEMORY).is_dir():
-        changes["data.memory"] = recipe.run_dir / MEMORY
-    return changed(recipe, changes) if changes else recipe
 
 
 def _has_another_teachers_r_bn(recipe: Recipe, files: dict[Path, Layer], command: list[Layer]) -> bool:

@@ -18,10 +18,14 @@ def _record_of(file: Path) -> Path:
     return file.with_name(f".{file.name}.redistill")
 
 
+def is_recorded(file: Path) -> bool:
+    return _record_of(file).is_file()
+
+
 def is_replaceable(file: Path) -> bool:
     if not os.path.lexists(file):
         return True
-    if not file.is_file() or not _record_of(file).is_file():
+    if not file.is_file() or not is_recorded(file):
         return False
     return digest_of_file(file).encode() in _record_of(file).read_bytes().split()
 

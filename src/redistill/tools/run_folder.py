@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from redistill.errors import RedistillError
+from redistill.jobs.job import with_own_labels
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import STAGES, Recipe
 from redistill.recipe.stored import SAVED_NAME
@@ -49,4 +50,4 @@ def recipe_in(folder: Path) -> Recipe:
             tails = [Path(*recorded.parts[start:]) for start in range(len(recorded.parts) - 1)]
             moved = (above / tail for tail in tails for above in folder.resolve().parents)
             places[f"{stage}.dir"] = next((place for place in moved if place.is_dir()), recorded)
-    return changed(recipe, places)
+    return with_own_labels(changed(recipe, places))
