@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from PIL import Image
 
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
 from redistill.sources.archives import unpacked
 from redistill.sources.cache import Facts, remembered, state_of
-from redistill.sources.decode import with_channels
+from redistill.sources.decode import thumbnail_of, windowed, with_channels
 from redistill.sources.labels import choose_column, classes_of
 from redistill.sources.listing import split_in, without_split
 from redistill.sources.source import Parts, Source, is_quick_to_read
@@ -38,9 +39,21 @@ class NpzSource(Source):
     def is_small(self) -> bool:
         return is_quick_to_read(self._notes["shape"][0], math.prod(self._notes["shape"]))
 
-    def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:
+    def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         images = _channels_last(self._images, self.where)
-        return (with_channels(_eight_bit(images[at], self._notes["white"]), channels) for at in positions)
+        return (images[at, :, :, :3] for at in self.positions[indices].tolist() if self._notes["white"] > 255)
+
+    def thumbnails(self) -> np.ndarray:
+        if self._notes["white"] <= 255:
+            return super().thumbnails()
+        greys = (image.mean(2, dtype=np.float32) for image in _channels_last(self._images, self.where))
+        return np.stack([np.frombuffer(thumbnail_of(Image.fromarray(grey)), np.uint8) for grey in greys])
+
+    def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:
+        images, white = _channels_last(self._images, self.where), self._notes["white"]
+        if white > 255 and (window := self.decoding.range):
+            return (with_channels(windowed(images[at, :, :, :3], *window), channels) for at in positions)
+        return (with_channels(_eight_bit(images[at], white), channels) for at in positions)
 
     def _shapes(self, positions: list[int]) -> list[tuple[int, ...]]:
         return [tuple(self._notes["shape"][1:3])] * len(positions)

@@ -56,7 +56,7 @@ class FilesSource(EncodedSource):
             raise Unreadable(f"{path} cannot be read: {error.strerror}") from None
 
     def _shape(self, position: int) -> tuple[int, int]:
-        return read_shape(self.path(position))
+        return read_shape(self.path(position), draft_size=self.decoding.draft_size)
 
 
 def _stat(path: str) -> tuple[int, int, int]:
@@ -114,7 +114,7 @@ class FolderSource(FilesSource):
         data = self._bytes(position)
         if self._expected is not None and number_of(data) != self._expected[position]:
             raise _not_as_labelled(f"{self.path(position)} was edited after its labels were made")
-        return decode(data, self.path(position), channels)
+        return decode(data, self.path(position), channels, self.decoding)
 
 
 def _not_as_labelled(problem: str) -> RedistillError:

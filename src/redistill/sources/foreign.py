@@ -1,6 +1,7 @@
 """A user's own data set, read through the user's own loader and collate."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from redistill.errors import RedistillError
-from redistill.sources.decode import from_pillow, with_channels
+from redistill.sources.decode import from_pillow, is_deep, with_channels
 from redistill.sources.labels import plain_labels
 from redistill.sources.source import Source
 from redistill.store.files import digest_of_json
@@ -70,17 +71,23 @@ class ForeignSource(Source):
         contents = xxhash.xxh3_64()
         for image, label in self._samples(positions):
             labels.append(label.tolist() if hasattr(label, "tolist") else label)
-            contents.update(image.tobytes())
+            contents.update(self._pixels(image).tobytes())
         return labels, contents.hexdigest()
 
     def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:
-        return (with_channels(image, channels) for image, _ in self._samples(positions))
+        return (with_channels(self._pixels(image), channels) for image, _ in self._samples(positions))
 
-    def _samples(self, positions: list[int]) -> Iterator[tuple[np.ndarray, Any]]:
+    def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """It stops at the first image of 8 bits, so that an ordinary data set is not read."""
+        images = (image for image, _ in self._samples(self.positions[indices].tolist()))
+        deep = takewhile(lambda image: isinstance(image, Image.Image) and is_deep(image), images)
+        return (np.asarray(image)[:, :, None] for image in deep)
+
+    def _samples(self, positions: list[int]) -> Iterator[tuple[Any, Any]]:
+        """Each image and label, as the data set gives them."""
         if self._loader_class is None:
             for position in positions:
-                image, label = self._pair(self._dataset[position])
-                yield self._pixels(image), label
+                yield self._pair(self._dataset[position])
             return
         # A collate may pad to the largest image of its batch. One image a batch keeps each independent of the others.
         batch_size = 256 if self._dims and None not in self._dims else 1
@@ -95,7 +102,7 @@ class ForeignSource(Source):
                 labels = torch.stack(labels, dim=1)
             for image, label in zip(images, labels, strict=True):
                 count += 1
-                yield self._pixels(image), label
+                yield image, label
         if count != len(positions):
             raise RedistillError(
                 f"{self.where}: its loader_class gave {count} of {len(positions)} samples. It must drop none."
@@ -116,7 +123,7 @@ class ForeignSource(Source):
     def _pixels(self, image: Any) -> np.ndarray:
         """uint8 [height, width, channels]."""
         if isinstance(image, Image.Image):
-            pixels = from_pillow(image, 1 if Image.getmodebase(image.mode) == "L" else 3)
+            pixels = from_pillow(image, 1 if Image.getmodebase(image.mode) == "L" else 3, self.decoding.range)
         else:
             values = np.atleast_3d(np.asarray(image.detach().cpu() if torch.is_tensor(image) else image))
             first, last = values.shape[0] in (1, 3, 4), values.shape[-1] in (1, 3, 4)

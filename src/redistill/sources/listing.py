@@ -13,7 +13,7 @@ import torch
 
 from redistill.errors import RedistillError, listed
 from redistill.recipe.stored import SAVED_NAME, has_our_header, is_run_folder
-from redistill.sources.decode import EXTENSIONS
+from redistill.sources.decode import EXTENSIONS, OTHER_EXTENSIONS
 from redistill.sources.labels import Unlabelled
 from redistill.store.catalog import Names
 
@@ -22,6 +22,8 @@ VAL_NAMES = ("val", "valid", "validation", "test", "testing")
 """In order of preference."""
 SPLIT_NAMES = TRAIN_NAMES + VAL_NAMES
 
+IMAGE_EXTENSIONS = EXTENSIONS | OTHER_EXTENSIONS
+"""With those of formats that are refused, so that no image is passed over in silence."""
 LAYOUT = "Put each class in a folder of its own:\n  {0}/cat/1.jpg\n  {0}/cat/2.jpg\n  {0}/dog/1.jpg"
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 _STORAGE_WORDS = {"image", "images", "img", "imgs", "photos", "data", "part", "jpg", "jpeg", "png", *SPLIT_NAMES}
@@ -70,7 +72,7 @@ def is_junk(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
+    return "." in name and name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
 
 
 def entries(folder: Path) -> Entries:

@@ -1,12 +1,14 @@
 """A recipe's real images: opened from its `data` keys, and split into training and validation."""
 
+import copy
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
+from redistill.recipe.types import Decoding
 from redistill.runtime.context import random_state
 from redistill.sources.locations import open_location, open_own_val, say_once
 from redistill.sources.memory import Memory, WithMemory
@@ -34,6 +36,15 @@ class Split:
         """`seed` chooses the held-out images."""
         self.settings = settings
         self.seed = seed
+        self.decoding = settings.decoding
+
+    def decoded_as(self, decoding: Decoding) -> Self:
+        """The same split, with all that it has opened, whose pixels are made in another way."""
+        changed = copy.copy(self)
+        changed.decoding = decoding
+        for name in ("train", "val"):
+            vars(changed).pop(name, None)
+        return changed
 
     @cached_property
     def listed_train(self) -> Source | None:
@@ -106,16 +117,18 @@ class Split:
     @cached_property
     def train(self) -> Source:
         """With any memory, of which nothing is held out."""
-        return WithMemory(self._parts[0], self.memory) if self.memory else self._parts[0]
+        photos = self._parts[0].decoded_as(self.decoding)
+        return WithMemory(photos, self.memory) if self.memory else photos
 
     @property
     def held_out(self) -> Source | None:
-        return self._parts[1] if self.holds_out else None
+        held = self._parts[1] if self.holds_out else None
+        return None if held is None else held.decoded_as(self.decoding)
 
     @cached_property
     def val(self) -> Source | None:
         if self.listed_val is not None:
-            return self.listed_val.readable(self.settings.skip_unreadable)
+            return self.listed_val.readable(self.settings.skip_unreadable).decoded_as(self.decoding)
         return self.held_out
 
 
