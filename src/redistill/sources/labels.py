@@ -25,6 +25,11 @@ class Unlabelled(RedistillError):
     """A whole split has no labels, as a competition's test set."""
 
 
+def is_blank(cell: str) -> bool:
+    """Whether it is empty, or what some program writes for an empty cell."""
+    return _NO_LABEL.fullmatch(cell) is not None
+
+
 def plain_name(column: str) -> str:
     """`File Name` and `file_name` are one name."""
     return "".join(filter(str.isalnum, column.casefold()))

@@ -9,7 +9,8 @@ import numpy as np
 from redistill.errors import RedistillError
 from redistill.recipe.schema import Data
 from redistill.recipe.types import Decoding
-from redistill.runtime.context import random_state
+from redistill.sources.groups import Groups, find_groups
+from redistill.sources.holdout import held_out
 from redistill.sources.locations import open_location, open_own_val, say_once
 from redistill.sources.memory import Memory, WithMemory
 from redistill.sources.registry import open_named
@@ -20,6 +21,8 @@ from redistill.store.manifest import REAL_IMAGES, SAMPLED_PIXELS
 def open_split(data: Data, split: Literal["train", "val"]) -> Source | None:
     """As it is listed, with any unreadable images. None if the recipe has no such split."""
     location = getattr(data, split)
+    if split == "val":  # Only training images are grouped.
+        data = data.model_copy(update={"group_column": None})
     if location is not None:
         return open_location(location, data, split)
     if data.name:
@@ -77,6 +80,12 @@ class Split:
             return False
         return self.listed_train is not None
 
+    @cached_property
+    def groups(self) -> Groups:
+        """The training images that are held out together or not at all."""
+        source = self.require_train("this")
+        return find_groups(source, members_by_class(source), self.settings.group_column)
+
     def train_identity(self, purpose: str, stage_seed: int) -> str:
         """For the inputs of a stage, whose own seed is the split's unless this says otherwise."""
         self.require_train(purpose)
@@ -85,6 +94,7 @@ class Split:
             identity += f" less {self.settings.holdout}"
             if self.seed != stage_seed:
                 identity += f" with seed {self.seed}"
+            identity += self.groups.identity
         return identity
 
     def train_inputs(self, purpose: str, stage_seed: int) -> dict[str, str]:
@@ -102,12 +112,13 @@ class Split:
     @cached_property
     def _parts(self) -> tuple[Source, Source | None]:
         whole = self.require_train("this").readable(self.settings.skip_unreadable)
-        held = held_out_mask(whole, self.settings.holdout if self.holds_out else 0, self.seed)
-        if not held.any():
+        held = held_out_mask(whole, self.settings.holdout, self.seed, self.groups.numbers) if self.holds_out else None
+        if held is None or not held.any():
             return whole, None
         if not self._has_val:
             share = f"{held.sum()} of the {len(whole)} images of {whole.where}"
             say_once(f"data.val is not set: holding out {share} for validation")
+        say_once(self.groups.reason)
         return whole.subset(np.flatnonzero(~held)), whole.subset(np.flatnonzero(held))
 
     @cached_property
@@ -132,13 +143,10 @@ class Split:
         return self.held_out
 
 
-def held_out_mask(source: Source, share: float, seed: int) -> np.ndarray:
-    """bool [images]: `share` of each class, but at least one image, and never all."""
-    held = np.zeros(len(source), bool)
-    for label, members in enumerate(members_by_class(source) if share else []):
-        count = min(max(1, round(len(members) * share)), len(members) - 1)
-        held[random_state(seed, "holdout", label).permutation(members)[: max(count, 0)]] = True
-    return held
+def held_out_mask(source: Source, share: float, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
+    """bool [images]. `groups` are `Groups.numbers`."""
+    numbers = np.arange(len(source)) if groups is None else groups[source.positions.numpy()]
+    return held_out(members_by_class(source) if share else [], source.targets.numpy(), numbers, share, seed)
 
 
 def members_by_class(source: Source) -> list[np.ndarray]:
