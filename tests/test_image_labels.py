@@ -75,6 +75,7 @@ def test_a_student_sees_the_released_values_unclipped(cli, refused, config):
     cli("import", "data.pt", "--mean", 0.5, "--std", 0.25, "--tiles", 1, "--config", config, "--out", "set")
     changes = WHOLE | {"data.mean": [0.5] * 3, "data.std": [0.25] * 3}
     assert redistill.run(config, "run", changes).labels == "hard" and same_images(SEEN[-1], values)
+    assert "--plugin" in cli("pack", "run", "--out", "set.zip"), "the augmentation is a plug-in"
     redistill.run(config, "clipped", changes | {"train.original": None})
     assert SEEN[-1].abs().max() == pytest.approx(2)
     Image.new("RGB", (16, 16)).save("set/ant/class000_id000.png")

@@ -225,7 +225,7 @@ def test_pull_verifies_every_file_and_leaves_nothing_of_a_bad_pack(refused, pack
         edited = bytes([files[name][0] ^ 1]) + files[name][1:]
         assert f"{name} of bad.zip does not match" in refused("pull", repacked(files, {name: edited}), "--out", "out")
     elsewhere = files["recipe.yaml"].replace(b"\ntrain:\n", b"\ntrain:\n  dir: ../elsewhere\n")
-    newer = files["pack.json"].replace(b'"version":2', b'"version":99')
+    newer = files["pack.json"].replace(b'"version":3', b'"version":99')
     for changes, listed, cause in [
         ({"labels/codec.safetensors": None}, False, "lacks labels/codec.safetensors"),
         ({"pack.json": None}, False, "not a pack"),

@@ -20,10 +20,12 @@ from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import warn
+from redistill.sources.class_list import made_for, open_set, read_class_list, with_class_names
 from redistill.sources.folder import FolderSource
-from redistill.sources.listing import has_images
+from redistill.sources.listing import LAYOUT, has_images
 from redistill.sources.source import Source
 from redistill.sources.split import Split
+from redistill.store.files import digest_of_json
 from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest
 from redistill.store.output import is_inside, is_output, is_same
 
@@ -46,11 +48,17 @@ class ImagesInfo(ABC):
     made_with_labels = False
     """Whether recover has given them, or may give them, labels of their own."""
     model_info: ModelInfo | None = None
-    """The classes and preprocessing that they were made for, if they were made with no teacher."""
+    """The classes and preprocessing that they were made for, if recover recorded them."""
+
+    @property
+    def classes(self) -> Classes:
+        """The set's own list."""
+        assert self.model_info is not None
+        return self.model_info.classes
 
     @abstractmethod
     def classes_for(self, model_info: ModelInfo) -> tuple[Classes, list[int]]:
-        """The card's classes, with names if it had none and these images give them, and the indices of those here."""
+        """A network's classes, named by this set if they had no names, and the indices of those that have images."""
 
     @abstractmethod
     def extremes(self, image_size: int, exact: bool) -> tuple[int, int]:
@@ -113,7 +121,7 @@ class PlannedImages(ImagesInfo):
         return self.count * preprocessing.channels * self.saved_size(preprocessing.image_size) ** 2
 
     def open(self) -> FolderSource:
-        images = FolderSource(self.folder)
+        images = open_set(self.folder)
         if set(images.names) != set(self._names()):
             raise RedistillError(f"the images in {self.folder} changed while this command ran. Run it again.")
         return images
@@ -126,8 +134,8 @@ class FolderImages(ImagesInfo):
         self.folder = recipe.folder("recover")
         self._manifest = read_manifest(self.folder / MANIFEST)
         self.spec = self._manifest.spec if self._manifest else None
-        if self._manifest and "card" in self._manifest.details:
-            self.model_info = ModelInfo.model_validate(self._manifest.details["card"])
+        self.model_info = made_for(self._manifest)
+        self._class_list = read_class_list(self.folder)
         self.made_with_labels = self._manifest is not None and IMAGE_LABELS in self._manifest.files
         self._recipe = recipe
         self._split = split
@@ -137,7 +145,22 @@ class FolderImages(ImagesInfo):
 
     @cached_property
     def listed(self) -> FolderSource:
-        return FolderSource(self.folder)
+        """Its classes are its folders' names, which its fingerprint holds."""
+        if not self.folder.is_dir():
+            raise RedistillError(f"recover.dir is {self.folder}, which is not a folder. {LAYOUT.format(self.folder)}")
+        return FolderSource(self.folder).decoded_as(self._recipe.data.decoding)
+
+    @cached_property
+    def _named(self) -> FolderSource:
+        return with_class_names(self.listed, self._class_list)
+
+    @property
+    def classes(self) -> Classes:
+        """The stored list, and then any class folders that it lacks."""
+        if self._class_list is None:
+            return Classes(names=tuple(self.listed.classes))
+        stored = self._class_list.classes
+        return stored.model_copy(update={"names": tuple(dict.fromkeys([*stored.names, *self._named.classes]))})
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
@@ -147,6 +170,8 @@ class FolderImages(ImagesInfo):
         if manifest and as_left and not manifest.problems(self.folder, deep=images.is_small):
             return manifest.spec.identity
         identity = images.fingerprint()
+        if self.model_info is None and self._named.classes != images.classes:
+            identity += f" named {digest_of_json([self._named.classes, self._named.targets.tolist()])}"
         if self._left_out_classes:
             identity += f" of classes {sorted(self._recipe.recover.classes or ())}"
         if self._holds_out:
@@ -155,11 +180,11 @@ class FolderImages(ImagesInfo):
 
     @cached_property
     def _left_out_classes(self) -> set[int]:
-        """The positions of the class folders that `recover.classes` leaves out of the user's own images."""
-        chosen, names = self._recipe.recover.classes, self.listed.classes
+        """The positions in `_named.classes` of those that `recover.classes` leaves out of the user's own images."""
+        chosen, names = self._recipe.recover.classes, self._named.classes
         if self.spec or chosen is None:
             return set()
-        indices = self._teacher.model_info.classes.indices(names, self.folder) if self._teacher else range(len(names))
+        indices = (self._teacher.model_info.classes if self._teacher else self.classes).indices(names, self.folder)
         if absent := sorted(set(chosen) - set(indices)):
             problem = f"{self.folder} has no images of these of recover.classes: {listed(list(map(str, absent)))}"
             if len(absent) == len(chosen):
@@ -181,7 +206,7 @@ class FolderImages(ImagesInfo):
 
     @cached_property
     def _used(self) -> FolderSource:
-        images = self.listed.readable(self._recipe.data.skip_unreadable)
+        images = self._named.readable(self._recipe.data.skip_unreadable)
         unused = np.isin(images.targets, list(self._left_out_classes))
         if self._holds_out and (held_out := self._split.held_out):
             unused |= np.isin(images.positions, held_out.positions)
@@ -196,7 +221,7 @@ class FolderImages(ImagesInfo):
         if without is None:
             return [self._used]
         unwanted = set(without)
-        return [self.listed.subset(np.flatnonzero([name not in unwanted for name in self.listed.names]))]
+        return [self._named.subset(np.flatnonzero([name not in unwanted for name in self.listed.names]))]
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -207,10 +232,12 @@ class FolderImages(ImagesInfo):
         return self._used.left_out()
 
     def classes_for(self, model_info: ModelInfo) -> tuple[Classes, list[int]]:
-        names = self.listed.classes
-        indices = model_info.classes.indices(names, self.listed.where)
+        classes, names = model_info.classes, self._named.classes
+        if not classes.named and self._class_list and len(self._class_list.classes.names) == len(classes.names):
+            classes = self._class_list.classes
+        indices = classes.indices(names, self.listed.where)
         present = [index for position, index in enumerate(indices) if position not in self._left_out_classes]
-        return model_info.classes.adopt(names), present
+        return classes.adopt(names), present
 
     def extremes(self, image_size: int, exact: bool) -> tuple[int, int]:
         longest = int(self._used.shapes(np.arange(self.count)).max()) if exact else self.saved_size(image_size)

@@ -13,7 +13,7 @@ import torch
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.planner import share_of
 from redistill.batches.views import Batch, labelled_images, stored_views
-from redistill.errors import RedistillError, listed
+from redistill.errors import RedistillError
 from redistill.jobs.batching import cropped_tiles, labeller_for
 from redistill.jobs.images import PlannedImages
 from redistill.jobs.job import Products
@@ -24,7 +24,6 @@ from redistill.jobs.teacher_labels import VIEWS, teacher_labels
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.labels.store import LabelStore
-from redistill.models.classes import Classes
 from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Network, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
@@ -116,16 +115,15 @@ class HardLabels(FreshViews):
             return inputs.teacher.model_info
         if inputs.labels:
             return inputs.labels.layout.model_info
-        if model_info := inputs.require_images(recipe).model_info:
-            return model_info
-        data = recipe.data.model_copy(update={"train": inputs.require_images(recipe).folder, "holdout": 0})
-        images = Split(data, recipe.seed)
-        preprocessing = choose_preprocessing(data, images, recipe.train.model, None)
-        classes = Classes(names=tuple(images.require_train("training").classes))
-        return ModelInfo(model="none", classes=classes, preprocessing=preprocessing)
+        images = inputs.require_images(recipe)
+        if images.model_info:
+            return images.model_info.model_copy(update={"classes": images.classes})
+        data = recipe.data.model_copy(update={"train": images.folder, "holdout": 0})
+        preprocessing = choose_preprocessing(data, Split(data, recipe.seed), recipe.train.model, None)
+        return ModelInfo(model="none", classes=images.classes, preprocessing=preprocessing)
 
     def _teacher_identity(self) -> str:
-        return digest_of_json(self._model_info.model_dump())
+        return digest_of_json(self._model_info.model_dump(exclude={"classes": {"synonyms"}}))
 
     @cached_property
     def original(self) -> Original | None:  # type: ignore[override]
@@ -209,18 +207,7 @@ class OwnLabels(HardLabels):
 
     def _logits(self, labels: ImageLabels) -> torch.Tensor:
         """float32 [images, tiles, classes], in the order of the views' images and of the student's classes."""
-        layout, source = self.layout, self._source()
-        file = source.root / IMAGE_LABELS
-        names = [source.names[at] for at in source.positions.tolist()]
-        indices = layout.model_info.classes.indices(labels.classes, file)
-        lacking = [name for name in names if name not in labels.logits]
-        lacking += [layout.model_info.classes.names[index] for index in layout.columns if index not in indices]
-        if lacking:
-            raise RedistillError(f"{file} has no labels for {listed(lacking)}. Remove those, or set train.labels=hard.")
-        tiles = {len(labels.logits[name]) for name in names}
-        if tiles != {math.isqrt(max(tiles)) ** 2}:
-            raise RedistillError(f"the labels in {file} need the same f × f tiles in every image")
-        logits = torch.stack([labels.logits[name] for name in names])[:, :, [indices.index(c) for c in layout.columns]]
+        logits = labels.table(self._source(), self.layout.model_info.classes, self.layout.columns)
         return logits.mean(1, keepdim=True) if self._recipe.relabel.shuffle_tiles > 1 else logits
 
     def open(self, runtime: Runtime) -> OpenLabels:

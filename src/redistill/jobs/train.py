@@ -132,9 +132,8 @@ class TrainJob(Job):
         repeats = self.channels // self.preprocessing.channels
         repeated = {"mean": self.preprocessing.mean * repeats, "std": self.preprocessing.std * repeats}
         preprocessing = self.preprocessing.model_copy(update=repeated)
-        model_info = ModelInfo(
-            model=recipe.train.model, classes=Classes(names=tuple(layout.class_names)), preprocessing=preprocessing
-        )
+        classes = Classes(names=tuple(layout.class_names), synonyms=layout.model_info.classes.synonyms)
+        model_info = ModelInfo(model=recipe.train.model, classes=classes, preprocessing=preprocessing)
         report = Report(
             top1=scores.top1,
             top5=scores.top5,
@@ -179,7 +178,8 @@ def _growth(scores: Scores, class_names: list[str], memory: Memory | None) -> Gr
         return ClassGroup(classes=names, top1=top1, val_images=int(own.sum()), without_val_images=unscored)
 
     old = [name for name in class_names if name in memory.classes]
-    return Growth(old=group(old), new=group([name for name in class_names if name not in old]))
+    old_group = group(old).model_copy(update={"unchecked": memory.photos_unknown})
+    return Growth(old=old_group, new=group([name for name in class_names if name not in old]))
 
 
 def plan(recipe: Recipe, inputs: Products) -> TrainJob:

@@ -8,26 +8,34 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from redistill.errors import RedistillError, listed
 from redistill.runtime.console import notice
 
 _NUMBERED = re.compile(r"(?:new)?(\d{1,9})", re.ASCII)
-_PLAIN_NUMBER = re.compile(r"\d{1,9}", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"(\d{1,9})", re.ASCII)
 _WORDNET_ID = re.compile(r"n\d{8}", re.ASCII)
 
 
 class Classes(BaseModel):
-    """A teacher's classes, in the order of its logits."""
+    """A network's or an image set's classes, in the order of their logits."""
 
     model_config = ConfigDict(frozen=True)
 
     names: Annotated[tuple[str, ...], Field(min_length=1)]
     named: bool = True
     """False when the weights came without names, and `names` are only the indices."""
+    synonyms: bool = False
+    """Whether a name such as `tench, Tinca tinca` lists synonyms, as only a pretrained teacher's own labels do."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, given: Any) -> Any:
+        """A stored record always has `named`. One without `synonyms` was made when every name could list them."""
+        return {"synonyms": given["named"], **given} if isinstance(given, dict) and "named" in given else given
 
     @classmethod
     def numbered(cls, count: int) -> "Classes":
@@ -86,14 +94,20 @@ class Classes(BaseModel):
         return None if None in found else [index for index in found if index is not None]
 
     def _by_name(self, folders: Sequence[str]) -> list[int | None]:
-        """`007` also finds a class named `7`, and `tench` or `n01440764` one named `tench, Tinca tinca`."""
-        exact = {_composed(name): index for index, name in enumerate(self.names)}
-        if all(_composed(folder) in exact for folder in folders):
-            return [exact[_composed(folder)] for folder in folders]
-        short_forms = [(form, index) for index, name in enumerate(self.names) for form in _short_forms(name)]
+        """`007` also finds a class named `7`, and `n01440764` one named `tench, Tinca tinca`."""
+        exact = {composed(name): index for index, name in enumerate(self.names)}
+        if all(composed(folder) in exact for folder in folders):
+            return [exact[composed(folder)] for folder in folders]
+        short_forms = [(form, index) for index, name in enumerate(self.names) for form in self._short_forms(name)]
         uses = Counter(form for form, _ in short_forms)
         index_of = {form: index for form, index in short_forms if uses[form] == 1} | exact
         return [next((index_of[name] for name in _spellings(folder) if name in index_of), None) for folder in folders]
+
+    def _short_forms(self, name: str) -> set[str]:
+        """A number without its leading zeros, or each of a list of synonyms."""
+        if number := (_NUMBERED if self.synonyms else _PLAIN_NUMBER).fullmatch(name):
+            return {str(int(number[1]))}
+        return set(composed(name).split(", ")) if self.synonyms else set()
 
     def _by_position(self, folders: Sequence[str], where: object) -> list[int | None] | None:
         """For folders whose names are not the classes'. None if nothing gives their order."""
@@ -122,8 +136,9 @@ class Classes(BaseModel):
         return bool(numbered) and not stand_ins
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS spells accents decomposed.
+def composed(name: str) -> str:
+    """The form in which names are compared. macOS spells the accents in a folder's name decomposed."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _spellings(name: str) -> list[str]:
@@ -132,14 +147,7 @@ def _spellings(name: str) -> list[str]:
         return [name, str(int(name))]
     if is_wordnet_id(name):
         return [name, *wordnet_names(name)]
-    return [_composed(name)]
-
-
-def _short_forms(name: str) -> set[str]:
-    """A number without its leading zeros, or each of a list of synonyms."""
-    if number := _NUMBERED.fullmatch(name):
-        return {str(int(number[1]))}
-    return set(_composed(name).split(", ")) if ", " in name else set()
+    return [composed(name)]
 
 
 def _count_from_one(folders: Sequence[str], count: int) -> bool:

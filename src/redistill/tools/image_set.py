@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -13,10 +14,12 @@ from redistill.errors import RedistillError
 from redistill.jobs.batching import in_columns
 from redistill.jobs.label_sources import HardLabels
 from redistill.jobs.order import read_products
+from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.labels.store import Layout
 from redistill.recipe.schema import Recipe
 from redistill.sources.folder import FolderSource
 from redistill.sources.listing import has_images
+from redistill.store.manifest import MANIFEST, read_manifest
 from redistill.store.output import is_claimed
 from redistill.tools.run_folder import RunFolder
 
@@ -45,10 +48,11 @@ def open_images(run: Path) -> ImageSet:
     return ImageSet(recipe, layout, in_columns(images.open(), layout.model_info.classes, layout.columns), across)
 
 
-class DistilledImages(Dataset[tuple[Any, int]]):
-    def __init__(self, found: ImageSet, transform: Callable[[Image.Image], Any] | None) -> None:
+class DistilledImages(Dataset[tuple[Any, Any]]):
+    def __init__(self, found: ImageSet, transform: Callable[[Image.Image], Any] | None, soft: bool) -> None:
         self._images, self._across = found.images, found.across
         self._channels = found.layout.model_info.preprocessing.channels
+        self._probabilities = _own_probabilities(found) if soft else None
         self.transform = transform
         self.classes = list(found.images.classes)
         self.targets: list[int] = found.images.targets.repeat_interleave(found.across**2).tolist()
@@ -56,18 +60,48 @@ class DistilledImages(Dataset[tuple[Any, int]]):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         number, place = divmod(range(len(self))[index], self._across**2)
         (pixels,) = self._images.read(np.array([number]), self._channels)
         row, column = divmod(place, self._across)
         tile = np.array_split(np.array_split(pixels, self._across)[row], self._across, axis=1)[column]
         image = Image.fromarray(tile[:, :, 0] if self._channels == 1 else tile)
-        return self.transform(image) if self.transform else image, self.targets[index]
+        label = self.targets[index] if self._probabilities is None else self._probabilities[number, place].clone()
+        return self.transform(image) if self.transform else image, label
 
 
-def dataset(run: str | os.PathLike[str], transform: Callable[[Image.Image], Any] | None = None) -> DistilledImages:
+def _own_probabilities(found: ImageSet) -> torch.Tensor:
+    """float32 [images, tiles, classes]"""
+    recipe, layout = found.recipe, found.layout
+    labels = read_image_labels(found.images.root) or labels_made_for_student(recipe)
+    if labels is None:
+        raise RedistillError(
+            f"the images of {recipe.run_dir} have no soft labels of their own. A method that learns labels gives them, "
+            "and so does a teacher under train.labels=image. `redistill.replay` gives a teacher's labels of views."
+        )
+    probabilities = labels.table(found.images, layout.model_info.classes, layout.columns).softmax(2)
+    tiles = found.across**2
+    return probabilities if probabilities.shape[1] == tiles else probabilities.mean(1, True).expand(-1, tiles, -1)
+
+
+def labels_made_for_student(recipe: Recipe) -> ImageLabels | None:
+    """Those that the teacher gave to images with none of their own, unless the images have changed since."""
+    student = read_manifest(recipe.folder("train") / MANIFEST)
+    if student and student.spec.inputs.get("images") == read_products(recipe, "train").require_images(recipe).identity:
+        return read_image_labels(recipe.folder("train"))
+    return None
+
+
+def dataset(
+    run: str | os.PathLike[str],
+    transform: Callable[[Image.Image], Any] | None = None,
+    labels: Literal["hard", "soft"] = "hard",
+) -> DistilledImages:
     """A run's images as `(image, class index)`, with `.classes` in the student's order. Each tile is one sample.
 
-    An image is Pillow's, in mode L or RGB, or whatever `transform` makes of that.
+    An image is Pillow's, in mode L or RGB, or whatever `transform` makes of that. With `labels="soft"`, each image's
+    own probabilities, float32 [classes], take the place of its class index.
     """
-    return DistilledImages(open_images(Path(run).expanduser()), transform)
+    if labels not in ("hard", "soft"):
+        raise RedistillError(f'labels is {labels!r}, but must be "hard" or "soft".')
+    return DistilledImages(open_images(Path(run).expanduser()), transform, soft=labels == "soft")

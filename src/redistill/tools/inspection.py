@@ -18,6 +18,7 @@ from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import say, size_text
 from redistill.runtime.context import Runtime
+from redistill.sources.class_list import open_set, read_class_list
 from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Manifest
 from redistill.store.report import REPORT, Report
@@ -62,8 +63,10 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
                 **details.model_dump(exclude={"model_info"}),
             }
         case "images":
-            classes = [name.split("/")[0] for name in manifest.files if "/" in name]
-            return {"images": len(classes), "classes": sorted(set(classes)), "teacher": manifest.details.get("teacher")}
+            folders = [name.split("/")[0] for name in manifest.files if "/" in name]
+            class_list = read_class_list(folder)
+            classes = class_list.names_of(set(folders)) if class_list else sorted(set(folders))
+            return {"images": len(folders), "classes": classes, "teacher": manifest.details.get("teacher")}
         case "labels":
             layout, fitted = manifest.details_as(Layout, folder), unpack_codec(manifest.read_file(folder, CODEC))
             growing = sum(entry.bytes for name, entry in manifest.files.items() if name not in (CATALOG, CODEC))
@@ -101,7 +104,7 @@ def draw(outputs: RunFolder, file: Path) -> None:
     """A label store is drawn as its first batch; a run or an image set as its images."""
     with replacing(file) as new:
         if "images" in outputs.finished or (outputs.is_run and outputs.images.is_dir()):
-            pictures.save(pictures.first_classes(FolderSource(outputs.images)), new)
+            pictures.save(pictures.first_classes(open_set(outputs.images)), new)
         elif "labels" in outputs.finished:
             pictures.save(pictures.first_batch(LabelStore(outputs.finished["labels"][0]), outputs.images), new)
         else:

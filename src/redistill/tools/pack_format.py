@@ -21,7 +21,8 @@ from redistill.sources.registry import EMBEDDED
 from redistill.store.manifest import FileName, Manifest
 
 FORMAT = "redistill pack"
-VERSION = 2
+VERSION = 3
+"""Since version 3, a pack always holds its classes' exact names and order."""
 LISTING = "pack.json"
 CARD = "README.md"
 PICTURE = "preview.png"
@@ -38,8 +39,18 @@ PLACE_KEYS = (
 )
 """Keys that make a command read, write or download something outside the run folder. A pack sets none."""
 
-_OF_THE_MACHINE = ("runtime.device", "runtime.workers", "runtime.checkpoint_seconds", "data.cache_mb")
-_OF_THE_REAL_IMAGES = ("data.image_column", "data.label_column", "data.max_unpack_gb", "data.always_hold_out")
+_OF_THE_MACHINE = (
+    "runtime.device",
+    "runtime.workers",
+    "runtime.checkpoint_seconds",
+    "data.cache_mb",
+    "data.max_unpack_gb",
+)
+OF_THE_REAL_IMAGES = (
+    *("data.image_column", "data.label_column", "data.group_column", "data.unlabelled"),
+    *("data.listing", "data.always_hold_out", "data.decided"),
+)
+"""Keys that say how to read one data set, and mean nothing for another."""
 WITHHELD = "withheld"
 
 
@@ -113,7 +124,7 @@ def write_pack(path: Path, files: Iterable[tuple[str, bytes]]) -> None:
 def portable_recipe(recipe: Recipe) -> Recipe:
     """The recipe without paths. It trains the same student from the run folder alone."""
     values = {key: without_paths(value) for key, value in recipe.flat().items() if key != "run_dir"}
-    values |= {key: DEFAULTS[key] for key in (*PLACE_KEYS, *_OF_THE_MACHINE, *_OF_THE_REAL_IMAGES)}
+    values |= {key: DEFAULTS[key] for key in (*PLACE_KEYS, *_OF_THE_MACHINE, *OF_THE_REAL_IMAGES)}
     values["data.name"] = EMBEDDED if recipe.data.name == EMBEDDED else None
     return changed(recipe, values)
 
@@ -121,10 +132,11 @@ def portable_recipe(recipe: Recipe) -> Recipe:
 def portable_manifest(manifest: Manifest) -> Manifest:
     """A model's folder, or a plug-in's option, may be a path. Class names are left as they are."""
     details = dict(manifest.details)
-    if isinstance(teacher := details.get("teacher"), dict):
-        details["teacher"] = {**teacher, "model": without_paths(teacher["model"])}
-    elif teacher is not None:
-        details["teacher"] = without_paths(teacher)
+    for key in details.keys() & {"teacher", "card"}:
+        if isinstance(details[key], dict):
+            details[key] = {**details[key], "model": without_paths(details[key]["model"])}
+        else:
+            details[key] = without_paths(details[key])
     spec = manifest.spec.model_copy(update={"settings": without_paths(manifest.spec.settings)})
     return manifest.model_copy(update={"spec": spec, "details": details})
 

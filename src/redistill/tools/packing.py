@@ -18,12 +18,15 @@ from redistill.recipe.loading import to_yaml
 from redistill.recipe.stored import IMAGE_LABELS, SAVED_NAME
 from redistill.runtime.console import notice, say, size_text
 from redistill.sources.cache import cache_folder
+from redistill.sources.class_list import CLASS_LIST, ClassList, made_for, with_class_names
 from redistill.sources.decode import encode
 from redistill.sources.folder import FolderSource
 from redistill.sources.hub import hub_errors, repository_name
+from redistill.sources.listing import list_folder
 from redistill.store.manifest import MANIFEST, FileEntry, Manifest
 from redistill.tools import pictures
-from redistill.tools.distilled_set import DistilledSet, card_text, read_set
+from redistill.tools.card import card_text
+from redistill.tools.distilled_set import DistilledSet, read_set
 from redistill.tools.outputs import replacing
 from redistill.tools.pack_format import (
     CARD,
@@ -35,6 +38,7 @@ from redistill.tools.pack_format import (
     portable_recipe,
     write_pack,
 )
+from redistill.tools.real_content import EARLIER_IMAGES
 
 _BESIDE_THE_ZIP = (CARD, PICTURE, SAVED_NAME, LISTING)
 
@@ -57,30 +61,48 @@ def _is_a_pack(path: Path) -> bool:
 
 def _pack_set(found: DistilledSet, file: Path, title: str, source: str) -> None:
     """`source` is what the card tells its reader to give to `redistill pull`."""
-    for name in found.images.classes:
+    class_list = _class_list(found)
+    for name in class_list.folders:
         if "\\" in name or os.fsencode(name).decode(errors="replace") != name:
             raise RedistillError(f"a zip cannot hold the name {name!r}. Rename that class's folder, and run again.")
     with TemporaryDirectory(dir=file.parent) as scratch:
         if found.images_manifest is None:
-            found = _pixels_only(found, Path(scratch, "images"))
-        write_pack(file, _files(found, card_text(found, title, source), Path(scratch)))
+            found = _pixels_only(found, class_list, Path(scratch, "images"))
+        write_pack(file, _files(found, class_list, card_text(found, title, source), Path(scratch)))
 
 
-def _pixels_only(found: DistilledSet, folder: Path) -> DistilledSet:
+def _class_list(found: DistilledSet) -> ClassList:
+    """The classes of the author's student, and which of them each folder holds."""
+    images, classes = found.images, found.layout.model_info.classes
+    # A label store knows its images' classes even where, as with upstream's labels, their folders' names do not.
+    if found.labels:
+        indices = np.array(found.layout.columns)[found.labels.catalog().targets.numpy()]
+    else:
+        indices = np.array(classes.indices(images.classes, images.where))[images.targets.numpy()]
+    return ClassList(classes=classes, folders=dict(zip(_folders(images), indices.tolist(), strict=True)))
+
+
+def _folders(images: FolderSource) -> list[str]:
+    """Each image's class folder. In a flat folder with a table, it is the class that the table gives."""
+    listing = list_folder(images.root)
+    return [listing.classes[target] for target in listing.targets[images.positions].tolist()]
+
+
+def _pixels_only(found: DistilledSet, class_list: ClassList, folder: Path) -> DistilledSet:
     """With the user's own images as PNG files, numbered in the same order, of the pixels that a student sees."""
     images = found.images
     digits = len(str(len(images)))
     decoded = images.read(np.arange(len(images)), found.layout.model_info.preprocessing.channels)
-    names = [f"{images.classes[target]}/{index:0{digits}}.png" for index, target in enumerate(images.targets.tolist())]
+    names = [f"{class_folder}/{index:0{digits}}.png" for index, class_folder in enumerate(_folders(images))]
+    renamed = {images.names[position]: name for position, name in zip(images.positions.tolist(), names, strict=True)}
     for name, pixels in zip(names, decoded, strict=True):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(encode(pixels, "png", 100))
-    renamed = {images.names[position]: name for position, name in zip(images.positions.tolist(), names, strict=True)}
     labels = found.image_labels.of_files(renamed) if found.image_labels else None
-    return replace(found, images=FolderSource(folder), image_labels=labels)
+    return replace(found, images=with_class_names(FolderSource(folder), class_list), image_labels=labels)
 
 
-def _files(found: DistilledSet, card: str, scratch: Path) -> Iterator[tuple[str, bytes]]:
+def _files(found: DistilledSet, class_list: ClassList, card: str, scratch: Path) -> Iterator[tuple[str, bytes]]:
     def bytes_of(manifest: Manifest) -> bytes:
         portable_manifest(manifest).write(scratch / MANIFEST)
         return (scratch / MANIFEST).read_bytes()
@@ -97,8 +119,16 @@ def _files(found: DistilledSet, card: str, scratch: Path) -> Iterator[tuple[str,
         yield f"images/{IMAGE_LABELS}", found.image_labels.pack()
     if found.original:
         yield f"images/{ORIGINAL}", found.original.read_bytes()
-    if found.images_manifest:
-        yield f"images/{MANIFEST}", bytes_of(found.images_manifest)
+    has_own_list = made_for(found.images_manifest) == found.layout.model_info
+    if manifest := found.images_manifest:
+        # A second teacher may have given the student other classes and preprocessing than the images were made for.
+        details = {key: value for key, value in manifest.details.items() if key != "card" or has_own_list}
+        if found.recipe.data.memory:
+            details[EARLIER_IMAGES] = found.real_content.earlier
+        yield f"images/{MANIFEST}", bytes_of(manifest.model_copy(update={"details": details}))
+    folders = list(class_list.folders)
+    if not has_own_list and not folders == list(map(class_list.name_of, folders)) == found.layout.class_names:
+        yield f"images/{CLASS_LIST}", class_list.pack()
 
     if labels:
         # The catalog and the layout must name the packed files, and none that was held out or skipped.
@@ -114,7 +144,7 @@ def push(run_dir: Path, repository: str, public: bool, overwrite: bool, confirm:
     """`confirm` is asked before images that show real ones are made public."""
     name = repository_name(repository)
     found = read_set(run_dir)
-    if public and found.real_content() and not confirm("Make them public?"):
+    if public and any(found.real_content) and not confirm("Make them public?"):
         raise RedistillError("nothing was pushed. Leave out --public for a private repository.")
 
     api = HfApi()

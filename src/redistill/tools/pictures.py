@@ -14,10 +14,9 @@ from redistill.batches.views import labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.labels.store import LabelStore
-from redistill.models.classes import Classes
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import notice
-from redistill.sources.folder import FolderSource
+from redistill.sources.class_list import open_set
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
 from redistill.store.manifest import MANIFEST, read_manifest
@@ -27,6 +26,7 @@ from redistill.tools.outputs import is_replaceable, replacing
 _CELL = 168
 _CAPTION = 36
 _GAP = 8
+_IMAGES_A_CELL = 9
 
 Cell = tuple[str, Sequence[np.ndarray]]
 """A caption of up to two lines, and the uint8 RGB images under it."""
@@ -36,8 +36,15 @@ _MOST_CLASSES = 100
 
 def first_classes(images: Source) -> Figure:
     classes = list(zip(images.classes, members_by_class(images), strict=True))
-    cells = [(name[:22], list(images.read(members[:9], 3))) for name, members in classes[:10]]
-    return sheet(f"{len(images):,} images of {len(classes):,} classes", cells)
+    return _class_sheet(images, [(name[:22], members) for name, members in classes[:10]])
+
+
+def _class_sheet(images: Source, captioned: Sequence[tuple[str, np.ndarray]], remark: str = "") -> Figure:
+    """A cell for each of some classes, given as its caption and the indices of its images."""
+    cells = [(caption, list(images.read(members[:_IMAGES_A_CELL], 3))) for caption, members in captioned]
+    shown = sum(len(pixels) for _, pixels in cells)
+    part = f"{shown:,} of the " if shown < len(images) else ""
+    return sheet(f"{part}{len(images):,} images of {len(images.classes):,} classes{remark}", cells)
 
 
 def first_batch(store: LabelStore, images: Path) -> Figure:
@@ -104,30 +111,17 @@ def write_contact_sheet(recipe: Recipe) -> Path | None:
         notice(f"{file} is left as it is, and does not show this student")
         return None
     report = Report.read(recipe.folder("train"))
-    source = FolderSource(recipe.folder("recover"))
+    source = open_set(recipe.folder("recover"))
     scores = report.per_class or {}
-    classes = list(zip(_names(source, report), members_by_class(source), strict=True))
-    title = f"{len(source):,} images of {len(classes):,} classes"
+    classes = list(zip(source.classes, members_by_class(source), strict=True))
+    remark = ""
     if report.balanced_top1 is not None:
-        title += f"; top-1 {report.top1:.1f} %, balanced {report.balanced_top1:.1f} %"
+        remark += f"; top-1 {report.top1:.1f} %, balanced {report.balanced_top1:.1f} %"
     if len(classes) > _MOST_CLASSES:
         classes = sorted(classes, key=lambda pair: scores.get(pair[0], math.inf))[:_MOST_CLASSES]
-        title += f"; the {'weakest' if scores else 'first'} {_MOST_CLASSES}"
-    cells = []
-    for name, members in classes:
-        score = f"{scores[name]:.0f} %" if name in scores else "no score"
-        cells.append((f"{name[:22]}\n{score}", list(source.read(members[:9], 3))))
+        remark += f"; the {'weakest' if scores else 'first'} {_MOST_CLASSES}"
+    captions = {name: f"{score:.0f} %" for name, score in scores.items()}
+    captioned = [(f"{name[:22]}\n{captions.get(name, 'no score')}", members) for name, members in classes]
     with replacing(file) as new:
-        save(sheet(title, cells), new)
+        save(_class_sheet(source, captioned, remark), new)
     return file
-
-
-def _names(source: FolderSource, report: Report) -> list[str]:
-    """The class of each folder. Folders that are not named after the classes are numbered in their order."""
-    if (indices := Classes(names=tuple(report.classes)).named_by(source.classes)) is not None:
-        return [report.classes[index] for index in indices]
-    if len(source.classes) != len(report.classes):
-        return source.classes
-    in_order = sorted(source.classes, key=lambda folder: (len(folder), folder))
-    name_of = dict(zip(in_order, report.classes, strict=True))
-    return [name_of[folder] for folder in source.classes]

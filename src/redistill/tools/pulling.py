@@ -17,9 +17,11 @@ from redistill.recipe.loading import load_recipe
 from redistill.recipe.schema import DEFAULTS
 from redistill.recipe.stored import RUN_MARKER, SAVED_NAME
 from redistill.runtime.console import say, size_text
+from redistill.sources.class_list import CLASS_LIST
 from redistill.sources.hub import address_of, hub_errors, repository_name
 from redistill.store.files import locked, remove_leftovers, require_space, write_whole
 from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.tools.older_packs import regained_class_list
 from redistill.tools.pack_format import (
     CARD,
     FOLDERS,
@@ -87,6 +89,8 @@ def unpack(path: Path, source: str, out: Path, max_gb: float) -> None:
             write_whole(out / LISTING, listing.model_dump_json().encode())
             unfinished = out / ".member.partial"
             for name in sorted(wanted, key=lambda name: name == SAVED_NAME):
+                if name == SAVED_NAME and listing.version < 3 and (class_list := regained_class_list(out)):
+                    write_whole(out / "images" / CLASS_LIST, class_list.pack())
                 with archive_of[name].open(name) as member, unfinished.open("wb") as file:
                     shutil.copyfileobj(member, file)
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
