@@ -128,6 +128,8 @@ def test_learnt_labels_follow_equal_blocks_and_go_wherever_the_images_go(cli, re
     cli("pack", "run", "--out", "set.zip")
     cli("pull", "set.zip", "--out", "pulled")
     assert torch.equal(torch.cat(list(image_labels("pulled/images", CLASSES).values())), logits)
+    soft = torch.stack([label for _, label in redistill.dataset("pulled", labels="soft")])
+    torch.testing.assert_close(soft, logits.softmax(1))
     cli("import", "out", "--ipc", 1, "--out", "fewer")
     assert torch.equal(torch.cat(list(image_labels("fewer", CLASSES).values())), logits[::4])
     flip_byte(Path("out/labels.safetensors"))
@@ -180,6 +182,46 @@ def test_labels_in_the_order_of_the_papers_subsets(cli, tmp_path, flags, order):
     torch.save([torch.arange(100, 110).view(10, 1, 1, 1).expand(10, 3, 4, 4).byte(), torch.arange(10)], "data.pt")
     assert f"0 is {order[0]}, 1 is {order[1]}" in cli("import", "data.pt", "--out", "out", *flags)
     assert [Image.open(min(Path("out", name).iterdir())).getpixel((0, 0))[0] - 100 for name in order] == [*range(10)]
+
+
+IDC = "n02869837 n01749939 n02488291 n02107142 n13037406 n02091831 n04517823 n04589890 n03062245 n01773797"
+
+
+def coloured(number, count):
+    """uint8 [count, 8, 8, 3]: noise around a colour that no other class has."""
+    colour = 25 + 100 * np.array(np.unravel_index(number, (3, 3, 3)))
+    return (colour + np.random.default_rng([number, count]).integers(-20, 20, (count, 8, 8, 3))).astype(np.uint8)
+
+
+def save_real(file, names, numbers):
+    images = np.concatenate([coloured(number, 12) for number in numbers])
+    np.savez(file, images=images, labels=np.repeat(names, 12))
+
+
+@pytest.mark.parametrize("order", [IDC.split(), sorted(IDC.split())], ids=["IDC's", "sorted"])
+def test_the_real_images_choose_among_the_known_orders_and_refuse_any_other(cli, refused, order):
+    save_real("real.npz", order, range(10))
+    images = torch.from_numpy(np.concatenate([coloured(number, 1) for number in range(10)]))
+    torch.save([images, torch.arange(10)], "data.pt")
+    command = ["import", "data.pt", "--set", "data.train=real.npz", "--out"]
+    cli(*command, "out")
+    assert [np.asarray(Image.open(min(Path("out", name).iterdir()))).tolist() for name in order] == images.tolist()
+
+    swapped = [order[1], order[0], *order[2:]]
+    assert f"{order[0]} like {order[1]}" in refused(*command, "other", "--classes", *swapped)
+    torch.save([images, torch.arange(10).roll(3)], "data.pt")
+    assert "another order" in refused(*command, "other")
+    for old, new in [(order[0], "spare"), (order[1], order[0]), ("spare", order[1])]:
+        Path("out", old).rename(Path("out", new))
+    assert "Rename its folders" in refused("import", "out", *command[2:], "other") and not Path("other").exists()
+
+
+def test_a_whitening_from_other_real_images_is_refused(refused):
+    """The file's classes differ in their stripes, and these real ones in their colours."""
+    save_real("other.npz", CLASSES, [1, 3, 9])
+    stripes = torch.stack([torch.cos(torch.arange(8) * torch.pi * rate / 2) for rate in (1, 2, 0.5)])
+    torch.save([stripes.view(3, 1, 1, 8).expand(3, 3, 8, 8), torch.arange(3)], "data.pt")
+    assert "look nothing like" in refused("import", "data.pt", "--zca", "--set", "data.train=other.npz", "--out", "out")
 
 
 def test_idc_and_ncfm_pack_tiles(cli, real):

@@ -42,7 +42,7 @@ def import_source(options: Namespace, recipe: Recipe) -> None:
         _import_labels(labels or source, options, recipe)
     else:
         _refuse_other_flags(options, _IMAGES)
-        copy_images(image_folder(folder), source, out, options.ipc, options.overwrite)
+        copy_images(image_folder(folder), source, out, options.ipc, recipe, options.overwrite)
 
 
 def _refuse_other_flags(options: Namespace, kind: str) -> None:

@@ -7,18 +7,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from redistill.errors import RedistillError, listed
 from redistill.labels.image_labels import read_image_labels
+from redistill.models.classes import Classes
+from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import notice, say
-from redistill.sources.folder import FolderSource
+from redistill.sources.class_list import CLASS_LIST, open_set, read_class_list
+from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
 from redistill.store.files import digest, digest_of_file
 from redistill.store.manifest import FileEntry, Manifest, Spec
+from redistill.tools.likeness import Likeness, real_images, require_agreement
 from redistill.tools.pictures import first_classes, save
 
 RECORD = "import.json"
 PREVIEW = "preview.png"
+
+_CHECKED_IMAGES = 5000
 
 
 def write_folder(out: Path, contents: Iterable[tuple[str, bytes]], origin: dict[str, Any], overwrite: bool) -> None:
@@ -36,7 +44,7 @@ def write_folder(out: Path, contents: Iterable[tuple[str, bytes]], origin: dict[
         if not overwrite and any(files.get(name) != known for name, known in earlier.items() if name != PREVIEW):
             raise RedistillError(f"{out} holds another import. Choose another folder, or pass --overwrite.")
         class_of_each = [name.partition("/")[0] for name in files if "/" in name]
-        save(first_classes(FolderSource(new)), new / PREVIEW)
+        save(first_classes(open_set(new)), new / PREVIEW)
         files[PREVIEW] = digest_of_file(new / PREVIEW)
         (new / RECORD).write_text(json.dumps({"imported_from": origin, "files": files}, indent=1) + "\n")
         if place.exists():
@@ -78,18 +86,34 @@ def earlier_import(out: Path) -> dict[str, str]:
     return {name: recorded[name] for name in present}
 
 
-def copy_images(folder: Path, source: Path, out: Path, ipc: int | None, overwrite: bool) -> None:
+def copy_images(folder: Path, source: Path, out: Path, ipc: int | None, recipe: Recipe, overwrite: bool) -> None:
     """Copy the class folders that `source` unpacked to: all their images, or the first `ipc` of each."""
     earlier_import(out)
-    images = FolderSource(folder)
+    images = open_set(folder)
     members = members_by_class(images)
     if few := [name for name, own in zip(images.classes, members, strict=True) if len(own) < (ipc or 0)]:
         notice(f"--ipc is {ipc}, but {source} has fewer images of {listed(few)}")
-    chosen = [images.names[index] for own in members for index in own[:ipc]]
+    indices = np.concatenate([own[:ipc] for own in members])
+    chosen = [images.names[index] for index in indices]
+    _require_agreement(images.subset(indices), recipe, source)
 
     def files() -> Iterator[tuple[str, bytes]]:
         yield from ((name, (folder / name).read_bytes()) for name in chosen)
+        if class_list := read_class_list(folder):
+            yield CLASS_LIST, class_list.pack()
         if labels := read_image_labels(folder):
             yield IMAGE_LABELS, labels.of_files({name: name for name in chosen}).pack()
 
     write_folder(out, files(), {"file": source.name, "ipc": ipc}, overwrite)
+
+
+def _require_agreement(images: Source, recipe: Recipe, source: Path) -> None:
+    try:
+        if (real := real_images(recipe)) is None:
+            return
+        in_real = np.array(Classes(names=tuple(real.classes)).indices(images.classes, source))
+    except RedistillError:  # The real images are not at hand, or have other classes, which a teacher may know.
+        return
+    sample = images.subset(images.spread(_CHECKED_IMAGES))
+    likeness = Likeness(sample.read(np.arange(len(sample)), 3), in_real[sample.targets.numpy()].tolist(), real, 3)
+    require_agreement(likeness, real, source, "Rename its folders after the classes that they show.")

@@ -23,6 +23,7 @@ Form = Literal["runs", "images", "pair"]
 _MOST_CLASSES = 100_000
 _IMAGE_KEYS = ("images", "x", "x_train", "data")
 _LABEL_KEYS = ("labels", "y", "y_train", "targets")
+_NAME_KEYS = ("classes", "class_names", "label_names")
 
 
 class TensorSet(NamedTuple):
@@ -31,10 +32,12 @@ class TensorSet(NamedTuple):
     """float32 [n, 1 or 3, height, width], on the file's own scale. Bytes are divided by 255."""
     labels: torch.Tensor
     """As the file has them: float32 [n] or [n, classes]."""
+    class_names: list[str]
+    """The name of each label, if the file has them."""
 
     @property
     def class_count(self) -> int:
-        return self.labels.shape[1] if self.labels.ndim == 2 else int(self.labels.max()) + 1
+        return self.labels.shape[1] if self.labels.ndim == 2 else max(int(self.labels.max()) + 1, len(self.class_names))
 
     @property
     def logits(self) -> torch.Tensor | None:
@@ -58,6 +61,7 @@ class TensorSet(NamedTuple):
 
 def read_tensor_set(file: Path, labels_file: Path | None, run: int | None) -> TensorSet:
     contents = _load(file)
+    names = _member(contents, _NAME_KEYS)
     form: Form
     if isinstance(contents, Mapping) and isinstance(contents.get("data"), list | tuple):
         form = "runs"
@@ -82,9 +86,10 @@ def read_tensor_set(file: Path, labels_file: Path | None, run: int | None) -> Te
         labels_file = _labels_beside(file)
     if labels_file is not None:
         labels = _load(labels_file)
+        names = _member(labels, _NAME_KEYS) if names is None else names
         if (named := _member(labels, _LABEL_KEYS)) is not None:
             labels = named
-    return TensorSet(form, images, _checked_labels(labels_file or file, labels, len(images)))
+    return TensorSet(form, images, _checked_labels(labels_file or file, labels, len(images)), _as_names(names))
 
 
 def _load(file: Path) -> Any:
@@ -96,14 +101,24 @@ def _load(file: Path) -> Any:
                 return torch.as_tensor(np.load(file, allow_pickle=False))
             case ".npz":
                 with np.load(file, allow_pickle=False) as arrays:
-                    return {name: arrays[name] if name in _IMAGE_KEYS + _LABEL_KEYS else None for name in arrays}
+                    wanted = _IMAGE_KEYS + _LABEL_KEYS + _NAME_KEYS
+                    return {name: arrays[name] if name.lower() in wanted else None for name in arrays}
     except Exception as error:  # A damaged file can raise nearly anything.
         raise RedistillError(f"{file} is damaged, or holds more than arrays of numbers: {error!s:.120}") from None
     return load_plain(file)
 
 
 def _member(contents: Any, keys: tuple[str, ...]) -> Any:
-    return next((contents[key] for key in keys if key in contents), None) if isinstance(contents, Mapping) else None
+    members = {str(key).lower(): value for key, value in contents.items()} if isinstance(contents, Mapping) else {}
+    return next((members[key] for key in keys if key in members), None)
+
+
+def _as_names(names: Any) -> list[str]:
+    """Empty for no names, and for a lone number, which is a count of classes."""
+    values = np.asarray([] if names is None else names)
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, errors="replace")
+    return [str(name) for name in values.ravel().tolist()] if values.ndim else []
 
 
 def _chosen_run(file: Path, runs: Any, run: int | None) -> Any:

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -13,28 +15,20 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.originals import ORIGINAL, enlarged_tiles, pixel_digest
 from redistill.labels.image_labels import ImageLabels
 from redistill.methods.grouping import class_folders
-from redistill.models.classes import Classes, wordnet_ids
 from redistill.recipe.schema import Recipe, Recover
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import notice, say
+from redistill.sources.class_list import CLASS_LIST, ClassList
 from redistill.sources.decode import encode
 from redistill.sources.source import Source
-from redistill.sources.split import open_split
 from redistill.tools.imported_folder import earlier_import, write_folder
+from redistill.tools.label_order import possible_orders
+from redistill.tools.likeness import Likeness, real_images, require_agreement
 from redistill.tools.tensor_files import TensorSet, read_tensor_set
 from redistill.tools.whitening import unwhiten
 
 _CIFAR_10 = "--mean 0.4914 0.4822 0.4465 --std 0.2023 0.1994 0.2010"
 _MUCH_CLIPPED = 0.25
-_IMAGENET_SUBSETS = {
-    "imagenette": (0, 217, 482, 491, 497, 566, 569, 571, 574, 701),
-    "imagewoof": (193, 182, 258, 162, 155, 167, 159, 273, 207, 229),
-    "imagemeow": (281, 282, 283, 284, 285, 291, 292, 290, 289, 287),
-    "imagesquawk": (84, 130, 88, 144, 145, 22, 96, 9, 100, 89),
-    "imagefruit": (953, 954, 949, 950, 951, 957, 952, 945, 943, 948),
-    "imageyellow": (309, 986, 954, 951, 987, 779, 599, 291, 72, 11),
-}
-"""The ImageNet-1K index of each label, in the order that MTT chose and later papers keep."""
 
 
 class Convention(NamedTuple):
@@ -61,8 +55,9 @@ def import_tensors(
     earlier_import(out)
     tensors = read_tensor_set(file, labels_file, run)
     _check_convention(file, tensors, convention)
-    real = open_split(recipe.data, "train")
-    classes, order = _classes(file, tensors.class_count, real, convention.classes)
+    real = real_images(recipe)
+    stated = convention.classes or tensors.class_names
+    classes, orders = possible_orders(file, tensors.class_count, real, stated)
 
     original = {"images": tensors.images, "labels": tensors.labels}
     images = tensors.images
@@ -72,28 +67,33 @@ def import_tensors(
                 "--zca needs the training images that the file was whitened with. "
                 "Add --set data.train=FOLDER, or a --config that names them."
             )
-        readable = real.readable(skip=True) if recipe.data.skip_unreadable else real
-        images, original["zca_mean"], original["zca_matrix"] = unwhiten(images, readable)
+        images, original["zca_mean"], original["zca_matrix"] = unwhiten(images, real)
     elif convention.mean:
         original |= {"mean": torch.tensor(convention.mean), "std": torch.tensor(convention.std)}
         images = images * original["std"][:, None, None] + original["mean"][:, None, None]
     clipped = _report_clipping(images, convention.zca)
 
-    tiles, label_names = convention.tiles or 1, [classes.names[index] for index in order]
-    names = _file_names([order[target] for target in tensors.targets.tolist()], tiles**2, classes)
-    say("classes: " + listed([f"{label} is {name}" for label, name in enumerate(label_names)], 10))
+    tiles, whose = convention.tiles or 1, next(iter(orders))
+    enlarged = (tile for image in images for tile in enlarged_tiles(image, tiles))
+    pixels = [(tile * 255).round().clamp(0, 255).to(torch.uint8).permute(1, 2, 0).numpy() for tile in enlarged]
+    if real is not None:
+        in_real = {key: [real.classes.index(classes.names[at]) for at in order] for key, order in orders.items()}
+        labels = tensors.targets.repeat_interleave(tiles**2).tolist()
+        whose = _order_that_fits(file, pixels, labels, in_real, real, convention.zca)
+    order, folders = orders[whose], class_folders(Recover(), classes)
+    label_names = [classes.names[index] for index in order]
+    names = _file_names([order[target] for target in tensors.targets.tolist()], tiles**2, folders)
+    say(f"classes, {whose}: " + listed([f"{label} is {name}" for label, name in enumerate(label_names)], 10))
 
     def files() -> Iterator[tuple[str, bytes]]:
-        digests = []
-        for image, own_names in zip(images, names, strict=True):
-            for tile, name in zip(enlarged_tiles(image, tiles), own_names, strict=True):
-                pixels = (tile * 255).round().clamp(0, 255).to(torch.uint8).permute(1, 2, 0).numpy()
-                digests.append(pixel_digest(pixels))
-                yield name, encode(pixels, "png", 100)
+        yield from zip(chain(*names), (encode(tile, "png", 100) for tile in pixels), strict=True)
+        if classes.named:
+            yield CLASS_LIST, ClassList(classes=classes, folders={folders[index]: index for index in order}).pack()
         if (logits := tensors.logits) is not None:
             say(f"the learnt labels are kept in {out / IMAGE_LABELS}")
             by_file = {name: label[None] for label, own_names in zip(logits, names, strict=True) for name in own_names}
             yield IMAGE_LABELS, ImageLabels(label_names, by_file).pack()
+        digests = list(map(pixel_digest, pixels))
         notes = {"redistill": json.dumps({"classes": label_names, "files": names, "pixel_digests": digests})}
         yield ORIGINAL, safetensors.torch.save({key: value.contiguous() for key, value in original.items()}, notes)
 
@@ -152,37 +152,20 @@ def _unknown_scale(file: Path, tensors: TensorSet) -> RedistillError:
     )
 
 
-def _classes(file: Path, count: int, real: Source | None, stated: Sequence[str]) -> tuple[Classes, list[int]]:
-    """The classes that the folders are named after, and the index among them of each of the `count` labels."""
-    if len(stated) == 1 and stated[0].lower() in _IMAGENET_SUBSETS:
-        stated = _wordnet_ids(stated[0].lower())
-    if stated and not len(stated) == len(set(stated)) == count:
-        raise RedistillError(f"{file} has labels for {count} classes, so --classes needs {count} different names.")
-    if real is None:
-        return Classes(names=tuple(stated)) if stated else Classes.numbered(count), list(range(count))
-
-    # As text, 10 would come before 2.
-    names = sorted(real.classes, key=int) if all(name.isdecimal() for name in real.classes) else real.classes
-    classes = Classes(names=tuple(names))
-    if stated:
-        if (order := classes.named_by(stated)) is None:
-            unknown = [name for name in stated if classes.named_by([name]) is None]
-            raise RedistillError(f"--classes names {listed(unknown)}, but {real.where} has {listed(names)}.")
-        return classes, order
-    if count != len(names):
+def _order_that_fits(
+    file: Path, pixels: list[np.ndarray], labels: list[int], orders: dict[str, list[int]], real: Source, whitened: bool
+) -> str:
+    """The first of `orders` that the real images do not contradict. Each maps labels to `real.classes`."""
+    channels = pixels[0].shape[2]
+    found = {whose: Likeness(pixels, [order[at] for at in labels], real, channels) for whose, order in orders.items()}
+    whose = next((whose for whose, likeness in found.items() if not likeness.misfiled()), next(iter(found)))
+    require_agreement(found[whose], real, file, "Name each label's class, in the labels' order, with --classes.")
+    if whitened and found[whose].is_unrelated():
         raise RedistillError(
-            f"{file} has labels for {count} classes, but {real.where} has {len(names)}. Set data.train to the data "
-            "that it was distilled from, or name each label's class with --classes."
+            f"with the whitening of {real.where} undone, the images of {file} look nothing like its classes. "
+            "Set data.train to the images that they were whitened with, and check --classes."
         )
-    for subset in _IMAGENET_SUBSETS if count == 10 else ():
-        if (order := classes.named_by(_wordnet_ids(subset))) is not None:
-            say(f"these are {subset}'s classes, so the labels are taken in the papers' order; --classes gives another")
-            return classes, order
-    return classes, list(range(count))
-
-
-def _wordnet_ids(subset: str) -> list[str]:
-    return [wordnet_ids(1000)[index] for index in _IMAGENET_SUBSETS[subset]]
+    return whose
 
 
 def _report_clipping(images: torch.Tensor, whitened: bool) -> float:
@@ -195,9 +178,9 @@ def _report_clipping(images: torch.Tensor, whitened: bool) -> float:
     return share
 
 
-def _file_names(targets: list[int], tiles: int, classes: Classes) -> list[list[str]]:
+def _file_names(targets: list[int], tiles: int, folders: list[str]) -> list[list[str]]:
     """For each released image, the files that its `tiles` tiles become."""
-    folders, names = class_folders(Recover(), classes), []
+    names = []
     written: Counter[int] = Counter()
     for target in targets:
         slots = range(written[target], written[target] + tiles)
