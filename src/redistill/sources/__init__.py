@@ -1,7 +1,10 @@
 """Where labelled images come from.
 
-`split.Split` turns a recipe's `data` keys into a `source.Source` for training and one for validation. `registry` finds
-a data set by name, and `locations` by its path, with `listing`, `shards`, `archives` and `hub`. The readers are
-`folder`, `tables`, `packed` (WebDataset and Parquet), `arrays` (npz) and `foreign` (a user's own data set).
-They share `labels` (values to classes), `decode` (bytes to pixels) and `cache`.
+`split.Split` turns a recipe's `data` keys into a `source.Source` for training and one for validation.
+
+- Finding a data set: `registry` by its name; `locations` by its path, with `layout`, `shards`, `archives` and `hub`.
+- Reading it: `folder` and `listing`; `table_sources`, with `tables`, `cells` and `table_paths`; `packed`, with
+  `webdataset` and `arrow`; `arrays` (npz); and `foreign` (a user's own data set).
+- Holding images out: `holdout`, and `groups`, with `group_columns` and `near_copies`.
+- Shared: `labels` (values to classes), `decode` (bytes to pixels) and `cache`.
 """

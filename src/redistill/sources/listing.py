@@ -1,10 +1,10 @@
-"""How a folder is laid out: its images and classes, in `ImageFolder`'s order, its splits, and its tables of labels."""
+"""How a folder is laid out: its images and classes, in `ImageFolder`'s order."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ import torch
 from redistill.errors import RedistillError, listed
 from redistill.recipe.stored import SAVED_NAME, has_our_header, is_run_folder
 from redistill.sources.decode import EXTENSIONS, OTHER_EXTENSIONS
-from redistill.sources.labels import Unlabelled
 from redistill.store.catalog import Names
 
 TRAIN_NAMES = ("train", "training")
@@ -26,8 +25,6 @@ IMAGE_EXTENSIONS = EXTENSIONS | OTHER_EXTENSIONS
 """With those of formats that are refused, so that no image is passed over in silence."""
 LAYOUT = "Put each class in a folder of its own:\n  {0}/cat/1.jpg\n  {0}/cat/2.jpg\n  {0}/dog/1.jpg"
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_STORAGE_WORDS = {"image", "images", "img", "imgs", "photos", "data", "part", "jpg", "jpeg", "png", *SPLIT_NAMES}
-_LABEL_WORDS = {"metadata", "labels", "label", "annotations", "classes"}
 
 
 def words(name: str) -> list[str]:
@@ -189,84 +186,3 @@ def _list_annotated(root: Path, table: Path) -> Listing:
     pairs = sorted((class_of[stem], name) for name, stem in found)
     classes, targets = np.unique([label for label, _ in pairs], return_inverse=True)
     return Listing(classes.tolist(), Names.of(name for _, name in pairs), torch.from_numpy(targets))
-
-
-def is_table(name: str) -> bool:
-    return name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl", "metadata.parquet"))
-
-
-def metadata_table(folder: Path) -> Path | None:
-    """The table of a Hugging Face image folder."""
-    return next(filter(Path.is_file, (folder / f"metadata.{kind}" for kind in ("csv", "jsonl", "parquet"))), None)
-
-
-def _first_two(root: Path) -> list[str]:
-    return list(islice(image_folders(root), 2))
-
-
-def wrappers(root: Path) -> list[Path]:
-    """`root`, and then each folder that is alone in the one before."""
-    inner = _first_two(root) or entries(root).folders  # The first leaves out a stage's output.
-    is_alone = len(inner) == 1 and not root.resolve().is_relative_to((root / inner[0]).resolve())
-    return [root, *wrappers(root / inner[0])] if is_alone else [root]
-
-
-def _train_with_twin(root: Path) -> str | None:
-    """A folder such as `train_images` that has a `test_images` beside it."""
-    folders = entries(root).folders
-    twins = {without_split(name).lower() for name in ranked(folders, VAL_NAMES)}
-    return next((name for name in ranked(folders, TRAIN_NAMES) if without_split(name).lower() in twins), None)
-
-
-def split_folders(root: Path) -> list[str]:
-    """The folders in `root` that have images, if they are splits such as `train`; none if they are classes."""
-    named = [name for name in entries(root).folders if name.lower() in SPLIT_NAMES]
-    train = _train_with_twin(root)
-    if all(map(split_in, image_folders(root))):
-        are_splits = bool(train) or any(_first_two(root / name) for name in named)
-    else:  # Beside other folders, `train` may be a class, as it is in CIFAR-100.
-        are_splits = train is not None and len(_first_two(root / train)) > 1
-    return list(image_folders(root)) if are_splits or any(metadata_table(root / name) for name in named) else []
-
-
-def has_class_folders(root: Path) -> bool:
-    """Whether its folders, or its splits' folders, give the classes. If not, a table may."""
-    if splits := split_folders(root):
-        return any(len(_first_two(root / split)) > 1 for split in splits)
-    return bool(annotations(root)) or (len(_first_two(root)) > 1 and not (_only_store(root) or _train_with_twin(root)))
-
-
-def _only_store(root: Path) -> bool:
-    """`images` and `train_data` only store images, and so do `skin_part_1` and `skin_part_2`. `bad_part` is a class."""
-    first = words(next(image_folders(root)))
-    names = map(words, image_folders(root))
-    if first and _STORAGE_WORDS.issuperset(first):
-        return all(name and _STORAGE_WORDS.issuperset(name) for name in names)
-    return bool(_STORAGE_WORDS.intersection(first)) and all(name == first for name in names)
-
-
-def require_labels(root: Path, split: str) -> None:
-    """Refuse if the folder `split` does not say which class its images have, as a competition's test folder."""
-    classes = _first_two(root / split)
-    if len(classes) > 1 or annotations(root / split):
-        return
-    # A lone folder, such as `images` or `unknown`, is a class only if training has it too.
-    trains = ranked(entries(root).folders, TRAIN_NAMES)
-    if not classes or (trains and classes[0] not in entries(root / trains[0]).folders):
-        raise Unlabelled(f"{root / split} has no class folders with images in them. {LAYOUT.format(root / split)}")
-
-
-def label_tables(folder: Path) -> dict[str, Path]:
-    """The folder's tables of labels, by the name of their split. One that names no split is for training."""
-    files = [name for name in entries(folder).others if is_table(name) and not is_junk(name)]
-    files = [name for name in files if "submission" not in name.lower()]
-    files = [name for name in files if not name.lower().endswith(".txt")] or list(filter(split_in, files))
-    tables = {Path(name).stem: folder / name for name in files if split_in(name)}
-    if ranked(tables, TRAIN_NAMES):
-        return tables
-    others = [name for name in files if not split_in(name)]
-    usual = [name for name in others if _LABEL_WORDS.intersection(words(name))]
-    found = usual or ([] if split_in(folder.name) else others)
-    if len(found) > 1:
-        raise RedistillError(f"{folder} has several tables: {listed(found)}. Name the one with the labels.")
-    return {"train": folder / found[0], **tables} if found else tables

@@ -5,25 +5,24 @@ import os
 import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
 from redistill.recipe.types import location_text
-from redistill.runtime.console import first_time, notice, say
-from redistill.sources import hub, listing, shards
+from redistill.runtime.console import first_time, say
+from redistill.sources import hub, layout, shards
 from redistill.sources.archives import is_archive, unpacked
 from redistill.sources.arrays import npz_parts
-from redistill.sources.cache import Facts, remembered
-from redistill.sources.folder import FilesSource, FolderSource
+from redistill.sources.arrow import is_saved_dataset, open_arrow
+from redistill.sources.folder import FolderSource
 from redistill.sources.labels import Unlabelled, is_usual
-from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, Listing, entries, has_images, is_image, ranked, split_in
-from redistill.sources.packed import PackedSource, is_saved_dataset, is_webdataset, open_arrow, read_webdataset
+from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, entries, has_images, is_image, ranked, split_in
+from redistill.sources.packed import PackedSource
 from redistill.sources.source import Parts, Source
-from redistill.store.catalog import Names
-from redistill.store.files import digest_of_file
+from redistill.sources.table_sources import table_parts
+from redistill.sources.webdataset import is_webdataset, read_webdataset
 
 _FORMS = (
     "It may be a folder of class folders, a zip or tar of one, WebDataset shards, Parquet files, a CSV, an .npz, "
@@ -99,11 +98,11 @@ def _below(folder: Path, names: Sequence[str]) -> list[Path]:
 
 
 def _folder_parts(folder: Path, data: Data, unwrap: bool = False) -> Parts:
-    levels = listing.wrappers(folder)
+    levels = layout.wrappers(folder)
     inner = next((level for level in reversed(levels) if entries(level).folders), folder)
     root = inner if unwrap else folder
-    if not listing.has_class_folders(root):
-        if listing.split_folders(inner) and listing.has_class_folders(inner):
+    if not layout.has_class_folders(root):
+        if layout.split_folders(inner) and layout.has_class_folders(inner):
             raise RedistillError(f"{folder} only wraps a data set. Name the folder {inner} in its place.")
         if is_saved_dataset(root):
             return {"": partial(open_arrow, [root], str(root), data)}
@@ -114,63 +113,32 @@ def _folder_parts(folder: Path, data: Data, unwrap: bool = False) -> Parts:
         names = shards.data_files(shards.files_below(folder))
         if names and (names[0].lower().endswith(".parquet") or not has_images(folder)):
             return _shard_parts(names, None, partial(_below, folder), str(folder), data)
-        if tables := next(filter(None, map(listing.label_tables, levels)), None):
-            return _table_parts(tables, data)
-    splits = listing.split_folders(root)
+        if tables := next(filter(None, map(layout.label_tables, levels)), None):
+            return table_parts(tables, data)
+    splits = layout.split_folders(root)
     return {name: partial(_split_folder, root, name, data) for name in splits} or _class_folders(root, data)
 
 
 def _split_folder(root: Path, split: str, data: Data) -> Source:
     folder = root / split
-    if not listing.has_class_folders(folder) and (tables := listing.label_tables(folder)):
-        parts = _table_parts(tables, data)
+    if not layout.has_class_folders(folder) and (tables := layout.label_tables(folder)):
+        parts = table_parts(tables, data)
     else:
-        listing.require_labels(root, split)
+        layout.require_labels(root, split)
         parts = _class_folders(folder, data)
     return _require_split(parts, str(folder), split)
 
 
 def _class_folders(folder: Path, data: Data) -> Parts:
     """They give the classes, unless a Hugging Face table has several labels for one of them."""
-    if path := listing.metadata_table(folder):
+    if path := layout.metadata_table(folder):
         from redistill.sources.tables import Table
 
         with suppress(RedistillError):
             table = Table(path, data)
             if (data.label_column or is_usual("label", table.labels[0])) and table.cuts_across_folders():
-                return _table_parts({"": path}, data)
+                return table_parts({"": path}, data)
     return {"": partial(FolderSource, folder)}
-
-
-def _table_parts(tables: dict[str, Path], data: Data) -> Parts:
-    """The training table's own splits, or else one for each table. They are parsed again only when one changes."""
-    train = tables[(ranked(tables, TRAIN_NAMES) or list(tables))[0]]
-    state = " ".join(map(digest_of_file, tables.values()))
-
-    @cache
-    def table(path: Path) -> Any:
-        from redistill.sources.tables import Table  # Only this needs pandas.
-
-        return Table(path, data, like=None if path == train else table(train))
-
-    def recall(split: str | None, find: Callable[[], Facts]) -> Facts:
-        return remembered("tables", train, [str(train), split, data.image_column, data.label_column], state, find)
-
-    def open_table(path: Path, split: str | None) -> Source:
-        def find() -> Facts:
-            found = table(path).open(split)
-            return {"names": found.names.text, "targets": found.targets}, {"classes": found.classes}
-
-        tensors, notes = recall(f"{path} {split}", find)
-        images = Listing(notes["classes"], Names.from_text(tensors["names"]), tensors["targets"])
-        source = FilesSource(f"{path} ({split})" if split else str(path), path.parent, images)
-        return source if source.sizes[source.targets >= 0].all() else table(path).open(split)  # Files may have moved.
-
-    counts = recall(None, lambda: ({}, {"counts": table(train).counts()}))[1]["counts"]
-    if len(counts) == 1:
-        return {name: partial(open_table, path, None) for name, path in tables.items()}
-    notice(f"{train} has these rows in each split: {listed([f'{name} {n:,}' for name, n in counts.items()], 9)}")
-    return {split: partial(open_table, train, split) for split in counts}
 
 
 def _hub_parts(where: str, data: Data) -> Parts:
@@ -180,7 +148,7 @@ def _hub_parts(where: str, data: Data) -> Parts:
         return [name for name in repository.files if not folder or name.startswith(f"{folder}/")]
 
     if below in repository.files:
-        images = filter(is_image, inside(posixpath.dirname(below))) if listing.is_table(below) else []
+        images = filter(is_image, inside(posixpath.dirname(below))) if layout.is_table(below) else []
         return _file_parts(repository.fetch([below, *images])[:1], where, data)
     if shards.is_pattern(Path(below)):
         names = shards.matching(below, partial(fnmatch.filter, repository.files), where)
@@ -193,7 +161,7 @@ def _hub_parts(where: str, data: Data) -> Parts:
             f"{where} has no Parquet files, archives or images. If a script builds this data set, "
             f"the Hub may have converted it: try hf://datasets/{repository.name}@refs/convert/parquet."
         )
-    names = [name for name in inside(below) if is_saved or is_image(name) or listing.is_table(name)]
+    names = [name for name in inside(below) if is_saved or is_image(name) or layout.is_table(name)]
     return _folder_parts(repository.fetch(names)[0].parents[names[0].count("/")] / below, data)
 
 
@@ -216,8 +184,8 @@ def _shard_parts(
 def _file_parts(files: list[Path], where: str, data: Data) -> Parts:
     if missing := [str(file) for file in files if not os.path.isfile(file)]:
         raise RedistillError(f"{where} lacks the shard {listed(missing)}. Copy or download it again.")
-    if len(files) == 1 and listing.is_table(files[0].name):
-        return _table_parts({"": files[0]}, data)
+    if len(files) == 1 and layout.is_table(files[0].name):
+        return table_parts({"": files[0]}, data)
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
         return npz_parts(files[0], where, data)
     if all(file.suffix.lower() == ".parquet" for file in files):

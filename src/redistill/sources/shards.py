@@ -10,7 +10,8 @@ from pathlib import Path
 
 from redistill.errors import RedistillError, listed
 from redistill.sources.archives import SUFFIXES
-from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, is_junk, is_table, ranked, split_in
+from redistill.sources.layout import is_table
+from redistill.sources.listing import TRAIN_NAMES, VAL_NAMES, is_junk, ranked, split_in
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..099}.tar
 # shard-0001.tar.gz, or train-00001-of-00004.parquet

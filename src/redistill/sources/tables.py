@@ -1,33 +1,27 @@
-"""A table of image paths and labels: CSV as spreadsheets save it, a `path label` list, or JSON lines."""
+"""A table of image paths: which of its columns give the labels, the splits and the groups."""
 
-import csv
 import difflib
-import io
 import json
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import pandas as pd
-import webencodings
 
-from redistill.errors import RedistillError, listed, require_extra
+from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
-from redistill.sources.decode import EXTENSIONS
+from redistill.sources.cells import path_columns, read_cells
 from redistill.sources.folder import FilesSource
 from redistill.sources.labels import Unlabelled, choose_column, classes_in_column, classes_of, is_usual, plain_name
-from redistill.sources.listing import SPLIT_NAMES, TRAIN_NAMES, Listing, image_files, is_image, split_in, walk
+from redistill.sources.listing import SPLIT_NAMES, TRAIN_NAMES, Listing, split_in
+from redistill.sources.table_paths import find_files
 from redistill.store.catalog import Names
 
 _MOST_SPLITS = 100
-_TOP_ROWS = 200  # Enough to tell the separator, the header and the column of images.
-_PATH_THEN_SPACE = re.compile(rf"^(.*?\.(?:{'|'.join(EXTENSIONS)})|\S+) +", re.IGNORECASE)
 _SPLIT_COLUMNS = {"split", "partition", "usage"}
 _MAYBE_SPLIT_COLUMNS = {"set", "subset", "dataset", "phase"}
 _SPLIT_FLAG = re.compile(r"(?:is(train|valid)(?:ing)?|(?:is)?(val|validation|test))(?:set|image)?")
@@ -43,11 +37,11 @@ class Table:
         """A test table has labels only in the columns where the training table, `like`, has them."""
         self.path = path
         self._data = data
-        self.cells = _read(path)
+        self.cells = read_cells(path)
         names = list(self.cells)
         if like is not None and not set(map(plain_name, like.labels)) <= set(map(plain_name, names)):
             raise Unlabelled(f"{path} has no column {listed(like.labels)}. Add it, or use another table.")
-        paths = _path_columns(self.cells.iloc[:_TOP_ROWS].to_dict("list"), path)
+        paths = path_columns(self.cells, path)
         self._image = choose_column("image", data.image_column, names, paths, str(path))
         others = [name for name in names if name not in (*paths, self._image)]
         split_column, self._splits = self._find_splits(others)
@@ -120,7 +114,7 @@ class Table:
         if not classes:
             raise Unlabelled(f"{where} has no labels. Fill them in, or set data.label_column.")
         written = self.cells[self._image][rows]
-        found = _find_files(self.path, written.tolist(), split or "")
+        found = find_files(self.path, written.tolist(), split or "")
         label_of: dict[str, str] = {}
         names, missing = [], []
         for line, cell, name, target in zip(written.index, written, found, targets.tolist(), strict=True):
@@ -169,102 +163,6 @@ def _are_splits(values: dict[str, str]) -> bool:
     return all(map(split_in, values)) and len(values) > 1 and any(value in TRAIN_NAMES for value in values.values())
 
 
-def _read(path: Path) -> pd.DataFrame:
-    """The rows of data, as text, indexed by their first line in the file."""
-    if path.suffix.lower() == ".parquet":
-        return _from_records(dict(enumerate(_parquet_rows(path), 1)))
-    try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except UnicodeDecodeError:
-        raise RedistillError(f'{path} is not Unicode text. Save it as "CSV UTF-8".') from None
-    lines = io.StringIO(text, newline=None).readlines()
-    return _from_records(dict(_json_rows(path, lines))) if path.suffix.lower() == ".jsonl" else _separated(path, lines)
-
-
-def _parquet_rows(path: Path) -> list[dict[str, Any]]:
-    require_extra("pyarrow", "parquet", f"reading {path}")
-    try:
-        frame = pd.read_parquet(path, dtype_backend="pyarrow")
-    except (ValueError, OSError) as error:
-        raise RedistillError(f"{path} is cut short or damaged: {error!s:.120}. Copy it again.") from None
-    return frame.to_dict("records")
-
-
-def _json_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        try:
-            yield number, {**json.loads(line.strip() or "{}")}
-        except (ValueError, TypeError):
-            raise RedistillError(f"{path}, line {number} is not one JSON object. Mend or delete it.") from None
-
-
-def _from_records(rows: dict[int, dict[str, Any]]) -> pd.DataFrame:
-    texts = [{str(key): str(cell).strip() for key, cell in row.items() if cell is not None} for row in rows.values()]
-    return pd.DataFrame(texts, list(rows)).dropna(how="all").fillna("")
-
-
-def _split(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line, and its cells. With a space as the separator, only the space after the path is one."""
-    if separator == " ":
-        lines, separator = [_PATH_THEN_SPACE.sub("\\1\t", line) for line in lines], "\t"
-    csv.field_size_limit(2**31 - 1)
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
-    for row in reader:
-        yield start, [cell.strip() for cell in row]
-        start = reader.line_num + 1
-
-
-def _separated(path: Path, lines: list[str]) -> pd.DataFrame:
-    head = lines[:_TOP_ROWS]
-    names_image = _image_test(re.split(r"[\s,;|\"]+", "".join(head)), path)
-    fits = {
-        mark: sum(len(row) > 1 and any(map(names_image, row)) for _, row in _split(head, mark)) for mark in ",;\t| "
-    }
-    separator = max(fits, key=fits.__getitem__)
-    rows = {line: dict(enumerate(row)) for line, row in _split(lines, separator) if any(row)}
-    cells = pd.DataFrame(list(rows.values()), list(rows)).fillna("")
-    top = cells.iloc[:_TOP_ROWS]
-    paths = max(top, key=lambda column: len(set(filter(names_image, top[column]))), default=None)
-    first = next((line for line in top.index if names_image(top.at[line, paths])), None)
-    if first is None:
-        raise RedistillError(
-            f"{path} has no row with an image's path and a label, such as `photos/1.jpg,cat`, nor with the name of "
-            f"an image in {path.parent.absolute()}. Cells may be separated by commas, semicolons, tabs or bars."
-        )
-    # Above the data there may be a title and notes, as well as the header.
-    filled = (top != "").sum(axis=1)
-    above = top[(top.index < first) & (filled >= min(2, filled[top.index >= first].max()))]
-    usual = [line for line, row in above.iterrows() if any(is_usual("image", c) or is_usual("label", c) for c in row)]
-    line = (usual or above.index)[-1] if len(above) else first - 1
-    numbers = [str(column + 1) if top[column][top.index >= first].any() else "" for column in top]
-    header = cells.loc[line].tolist() if len(above) else numbers
-    # Files that were joined end to end repeat their header.
-    cells = cells[(cells.index > line) & (cells != header).any(axis=1)]
-    last = max(column for column, name in enumerate(header) if name)
-    if (too_long := (cells.loc[:, last + 1 :] != "").any(axis=1)).any():
-        raise RedistillError(
-            f"{path}, line {too_long.idxmax()} has more cells than there are columns. Quote a cell with a separator."
-        )
-    # A column with no name, such as pandas' row numbers, is left out.
-    return pd.DataFrame({name: cells[header.index(name)] for name in header if name})
-
-
-def _image_test(cells: list[str], table: Path) -> Callable[[str], bool]:
-    """Whether a cell names an image: by its extension or, if none of `cells` has one, by the files near the table."""
-    if any(map(is_image, cells)):
-        return is_image
-    stems = {_folded(PurePosixPath(name).stem) for name in image_files(table.parent)}
-    return lambda cell: _folded(PureWindowsPath(cell).name) in stems
-
-
-def _path_columns(columns: dict[str, list[str]], table: Path) -> list[str]:
-    names_image = _image_test([cell for cells in columns.values() for cell in cells], table)
-    counts = {name: len(set(filter(names_image, cells))) for name, cells in columns.items()}
-    # The labels 0, 1 and 2 may be the names of three images as well.
-    least = 1 if names_image is is_image else max([1, *counts.values()])
-    return [name for name, count in counts.items() if count >= least and not (least > 1 and is_usual("label", name))]
-
-
 def _label(text: str) -> Any:
     """A spreadsheet may write the class 3 as 3.0, 3,00 or 3E+00, and a script may write a list."""
     if text.startswith("["):
@@ -275,54 +173,8 @@ def _label(text: str) -> Any:
     return unicodedata.normalize("NFKC" if text.isdecimal() else "NFC", re.sub(r"^(-?\d+)[.,]0+$", r"\1", text))
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _spelling(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-
-
-def _find_files(table: Path, cells: list[str], split: str) -> list[str | None]:
-    """Each cell's file, below the table's folder. If most are not there, they may all lie in one subfolder."""
-    base = str(table.parent)
-
-    @cache
-    def spellings(folder: str) -> dict[str, list[str]]:
-        """Windows and macOS ignore letter case, and an id has no extension."""
-        found = defaultdict(list)
-        for name in os.listdir(folder) if os.path.isdir(folder) else []:
-            found[_folded(name)].append(name)
-            if is_image(name):
-                found[_folded(name).rpartition(".")[0]].append(name)
-        return found
-
-    def find(cell: str) -> str | None:
-        if os.path.isfile(os.path.join(base, cell)):
-            return cell.removeprefix("./")
-        name = "/" if cell.startswith("/") else ""
-        for part in cell.replace("\\", "/").split("/"):
-            if part not in ("", "."):
-                folder = os.path.join(base, name)
-                alike = [part] if os.path.exists(os.path.join(folder, part)) else spellings(folder).get(_folded(part))
-                if not alike or len(alike) > 1:
-                    return None
-                name = os.path.join(name, alike[0])
-        return name if os.path.isfile(os.path.join(base, name)) else None
-
-    found = list(map(find, cells))
-    if 2 * found.count(None) <= len(found):
-        return found
-    folders = {str(up) for below, _ in walk(table.parent) for up in PurePosixPath(below, "file").parents} - {"."}
-    likely = [folder for folder in sorted(folders) if any(find(f"{folder}/{cell}") for cell in cells[:5])]
-    options = {folder: [find(f"{folder}/{cell}") for cell in cells] for folder in likely}
-    fewest = min(names.count(None) for names in [found, *options.values()])
-    best = [folder for folder in likely if options[folder].count(None) == fewest]
-    for word in filter(None, [split_in(split), split_in(table.name)]):  # Ids may start again in each split's folder.
-        best = [folder for folder in best if split_in(folder) == word] or best
-    if len(best) > 1:
-        raise RedistillError(f"{table} fits the images of several folders: {listed(best)}. Put one's in its paths.")
-    return options[best[0]] if best else found
 
 
 def _refuse_two_spellings(path: Path, label_of: dict[str, str]) -> None:
