@@ -9,6 +9,7 @@ import pytest
 from command_sequences import RECIPE
 from PIL import Image
 from support import contents, make_images, start, torchrun, wait, write_recipe
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import redistill
 from redistill.cli.main import main
@@ -63,6 +64,19 @@ def test_a_grid_shares_its_stages_and_trains_nothing_the_second_time(cli, compar
     assert "will " not in cli(*compare, *GRID, "--out", "table") and contents(tmp_path / "table/runs") == before
     assert Image.open(tmp_path / "table/results.png").width > 300
 
+    runs = EventMultiplexer().AddRunsFromDirectory("table/tensorboard")
+    assert len(runs.Runs()) == 17 and {"squeeze/all", "recover/recover.method=herding, seed 2"} < set(runs.Runs())
+    events = Path(runs.RunPaths()["train/recover.method=herding, train.lr=0.2, seed 2"]).resolve()
+    assert events == (tmp_path / rows[3]["students"][1]).parent / "tensorboard/train"
+
+    with (tmp_path / "table/results.csv").open() as file:
+        own, shared = zip(
+            *((float(r["seconds"]), float(r["shared_seconds"])) for r in csv.DictReader(file)), strict=True
+        )
+    assert own == pytest.approx([row["stage_seconds"]["train"] for row in rows], abs=1e-3)
+    of_sets = [row["stage_seconds"]["recover"] + row["stage_seconds"]["relabel"] for row in rows]
+    assert shared == pytest.approx([of_sets[0], 0, of_sets[2], 0], abs=1e-3) and min(of_sets) > 0
+
 
 def test_killed_and_restarted_on_two_ranks_it_gives_the_same_table(cli, compare, tmp_path):
     command = [*compare, "--vary", "train.lr=0.1,0.2", "--seeds", 2, "--plugin", "command_sequences", "--out"]
@@ -89,14 +103,37 @@ def test_lists_folders_of_images_and_all_the_real_data(compare, tmp_path):
     make_images(tmp_path / "theirs", 1, size=(6, 6), seed=3)
     found = redistill.compare("tiny.yaml", {"recover.dir": [None, "theirs"]}, 1, out="table", full_data=True)
     assert [(row["views"], row["baselines"]["random"]["views"]) for row in found["rows"]] == [(18, 18), (9, 9)]
-    full, hard = (found["rows"][0]["baselines"][name] for name in ("full", "hard"))
-    assert found["rows"][0]["hard_label_recovery"] == {"mean": full["mean"] - hard["mean"], "interval": None}
-    assert (full["views"], full["val_overlap"]) == (24, 0)
+    full, converged, hard = (found["rows"][0]["baselines"][name] for name in ("full", "converged", "hard"))
+    assert found["rows"][0]["hard_label_recovery"] == {"mean": converged["mean"] - hard["mean"], "interval": None}
+    assert (full["views"], full["val_overlap"]) == (24, 0) and (converged["views"], converged["labels"]) == (
+        360,
+        "hard",
+    )
+    assert found["rows"][1]["baselines"]["converged"] == converged and list(found) == ["rows"]
+    assert "| all real, equal views | all real, 30 epochs |" in (tmp_path / "table/results.md").read_text("utf-8")
+
+
+def test_one_command_ranks_settings_and_finds_how_few_images_will_do(cli, compare, tmp_path):
+    flags = ["--vary", "train.lr=1e-9,0.3", "recover.ipc=2,1", "--set", "train.labels=hard", "--seeds", 1]
+    flags += ["--full-data", "--full-epochs", 5, "--target", 0.9, "--columns", "recover.ipc", "--out", "table"]
+    printed = cli(*compare, *flags)
+    found = json.loads((tmp_path / "table/results.json").read_text())
+    untrained, _, trained, _ = (row["baselines"]["converged"] for row in found["rows"])
+    assert untrained["mean"] < trained["mean"] and trained["views"] == 5 * 12
+    assert list(found["agreement"]) == ["distilled", "random", "full"]
+    of_two = found["agreement"]["distilled"]["sets"][0]
+    assert (of_two["settings"], of_two["spearman"], of_two["regret"]) == ({"recover.ipc": 2}, pytest.approx(1), 0)
+    assert [curve["settings"] for curve in found["target"]["curves"]] == [{"train.lr": 1e-9}, {"train.lr": 0.3}]
+    assert (
+        "| the distilled set, recover.ipc=2 | 1.00 | 0.0 |" in printed and "is the smallest that keeps 90 %" in printed
+    )
+    assert f"| 0.3 | **{found['rows'][2]['mean']:.1f}** |" in printed
 
 
 def test_a_data_set_that_is_no_folder_has_a_full_data_baseline_too(compare, tmp_path):
     shutil.make_archive("photos", "zip", "photos")
-    found = redistill.compare("tiny.yaml", seeds=1, out="table", overrides={"data.train": "photos.zip"}, full_data=True)
+    changes = {"data.train": "photos.zip"}
+    found = redistill.compare("tiny.yaml", seeds=1, out="table", overrides=changes, full_data=True, full_epochs=2)
     assert found["rows"][0]["baselines"]["full"]["views"] == 24
 
 
@@ -109,6 +146,10 @@ def test_a_data_set_that_is_no_folder_has_a_full_data_baseline_too(compare, tmp_
         (["--vary", "train.lr"], "KEY=A,B"),
         (["--vary", "train.lr=1,2", "--set", "train.lr=3"], "both set and varied"),
         (["--set", "data.holdout=0"], "Set data.val"),
+        (["--vary", "train.lr=1,2", "--target", 0.9], "--vary recover.ipc="),
+        (["--vary", "recover.ipc=1,2", "--target", 90], "up to 1"),
+        (["--vary", "train.lr=1,2", "--columns", "recover.ipc"], "Choose one of train.lr"),
+        (["--full-epochs", 5], "with --full-data"),
     ],
 )
 def test_a_mistake_in_the_grid_is_refused_before_any_work(refused, compare, tmp_path, flags, words):
@@ -195,7 +236,7 @@ NAMES = ["=1+1", "a|b *c* <i>", r"\input{x} $5 & 10% #1 a_b ~^", "[é] 猫"]
 @pytest.fixture
 def odd_table(tmp_path):
     row = {"top1": [50, 52], "mean": 51, "std": 1.4, "views": 9, "scored_on_overlap": False, "bytes": {"total": 10}}
-    row |= {"stage_seconds": {"train": 1}, "baselines": {}, "improvement_over_random": difference([1, 2], [3, 5], True)}
+    row |= {"scored_classes": None, "baselines": {}, "improvement_over_random": difference([1, 2], [3, 5], True)}
     tables.write_all({"rows": [row | {"settings": {"recover.dir": name}} for name in NAMES]}, tmp_path)
     return tmp_path
 

@@ -9,7 +9,7 @@ from PIL import Image
 from support import CLASSES, contents, make_images, pixels_of, plain_teacher, sets, student, torchrun, wait
 
 import redistill
-from redistill.comparison import evaluation, tables
+from redistill.comparison import evaluation, plots
 from redistill.tools.run_folder import recipe_in
 
 
@@ -49,7 +49,7 @@ def test_it_compares_reuses_finished_work_and_shares_trainings_among_ranks(cli, 
                 assert f"| {model} | {words} | {images_words} | {means[-1]:.1f} ± " in printed
         assert own["improvement_over_random"] == pytest.approx(means[-3] - means[-2])
         assert own["hard"] == own["regimes"]["hard"]["distilled"] and own["random"] == own["regimes"]["view"]["random"]
-    bars = tables.plot(evaluation.as_rows(found)).axes[0].patches
+    bars = plots.bars(evaluation.as_rows(found)).axes[0].patches
     assert [bar.get_width() for bar in bars] == pytest.approx(means) and len(set(means)) > 1
     assert Image.open(run_dir / "evaluate/results.png").format == "PNG"
 
@@ -115,9 +115,16 @@ def test_a_dry_run_lists_every_training(cli, config, tmp_path):
 
 def test_redrawn_seeds_hard_recipes_and_all_the_real_images(run_dir):
     changes = {"train.labels": "hard", "train.dir": run_dir / "hard"}
-    found = redistill.evaluate(None, run_dir, changes, seeds=2, labels=["hard"], redraw=True, full_data=True)
+    found = redistill.evaluate(
+        None, run_dir, changes, seeds=2, labels=["hard"], redraw=True, full_data=True, full_epochs=2
+    )
     assert found["hard"]["students"] == found["distilled"]["students"] and found["full"]["views"] == 42
-    assert found["hard_label_recovery"] == pytest.approx(found["full"]["mean"] - found["distilled"]["mean"])
+    assert found["converged"]["views"] == 2 * 42
+    assert [row["settings"]["images"] for row in evaluation.as_rows(found)[-2:]] == [
+        "all real, equal views",
+        "all real, 2 epochs",
+    ]
+    assert found["hard_label_recovery"] == pytest.approx(found["converged"]["mean"] - found["distilled"]["mean"])
     for name in ("distilled", "random"):
         one, other = (contents(folder_of(found[name], "recover", seed), "*.png") for seed in (0, 1))
         assert one.keys() == other.keys() and one != other
@@ -170,3 +177,12 @@ def test_results_that_a_person_wrote_or_edited_are_kept(cli, refused, run_dir):
     cli(*command)
     file.write_text(edited := file.read_text().replace('"views": 36', '"views": 37'))
     assert "edited" in refused(*command) and file.read_text() == edited
+
+
+def test_a_score_names_the_classes_that_it_covers(cli, run_dir, data, tmp_path):
+    shutil.copytree(data / "val/bee", tmp_path / "val/bee")
+    printed = [cli("train", "--run-dir", run_dir, "--set", "data.val=val"), cli("inspect", run_dir / "student")]
+    printed.append(cli("compare", run_dir, "--out", "table"))
+    printed.append(cli("evaluate", "--run-dir", run_dir, "--seeds", 1, "--labels", "view"))
+    assert all("of only 1 of the 3 classes: bee" in text for text in printed)
+    assert "(1 of 3 classes)" in (tmp_path / "table/results.tex").read_text()

@@ -1,7 +1,7 @@
 """`redistill.run`, `compare`, `evaluate` and `add`. Each checks its recipe before it imports torch."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from redistill.runtime.console import is_speaker
 from redistill.store.report import Report
 
 PathLike = str | os.PathLike[str]
+
+FULL_EPOCHS = 30
 
 
 def run(
@@ -46,6 +48,9 @@ def compare(
     overrides: Mapping[str, Any] | None = None,
     random: bool = True,
     full_data: bool = False,
+    full_epochs: int = FULL_EPOCHS,
+    target: float | None = None,
+    columns: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any] | None:
@@ -53,12 +58,20 @@ def compare(
 
     Writes the table into `out`, and returns what `results.json` holds, or None for a dry run. A row that failed has an
     `error`. `random` and `full_data` add baselines. Finished stages of the run in `run_dir` are used where they fit.
+    `target` is the share of the top-1 of `full_epochs` on all real images that the smallest `recover.ipc` must keep.
+    `columns` is the key whose values become the table's columns.
     """
     fixed = layer((overrides or {}).items(), "overrides")
-    if runs and (config or vary or fixed or run_dir or full_data):
+    if runs and (config or vary or fixed or run_dir or full_data or target is not None):
         raise RedistillError("compare takes either finished runs or a recipe to vary, not both")
     if twice := sorted(fixed.keys() & set(vary or ())):
         raise RedistillError(f"{twice[0]} is both set and varied. Keep one.")
+    _check_full_epochs(full_epochs, is_used=full_data or target is not None)
+    if target is not None and not (0 < target <= 1 and "recover.ipc" in (vary or ())):
+        raise RedistillError(
+            "--target takes a share of the real images' accuracy, up to 1, and needs several sizes of set, "
+            "as in --vary recover.ipc=1,10,50 --target 0.9"
+        )
 
     def load(cell: Layer) -> tuple[Recipe, Stated]:
         """In one layer, a varied method undoes no key that is set."""
@@ -67,35 +80,48 @@ def compare(
     if not runs:
         require_run(config, run_dir)
         load({})
+        _check_columns(columns, list(vary or ()))
     limit_spinning()
-    from redistill.comparison import finished, tables, varying
+    from redistill.comparison import finished, grid, tables, varying
 
     folder = Path(out).expanduser()
     tables.require_free(folder)
-    rows: list[dict[str, Any]] | None
+    results: dict[str, Any] | None
     if runs:
-        rows = finished.compare_runs([Path(run).expanduser() for run in runs])
+        results = {"rows": finished.compare_runs([Path(run).expanduser() for run in runs])}
+        _check_columns(columns, list(results["rows"][0]["settings"]))
     else:
-        baselines = ["random"] * random + ["hard", "full"] * full_data
-        rows = varying.compare_grid(load, vary or {}, seeds, folder, baselines, overwrite, dry_run)
-    if rows is None:
-        return None
-    results = {"rows": rows}
-    if not dry_run and is_speaker():
-        tables.write_all(results, folder)
+        options = grid.Options(seeds, True, full_data, full_epochs, overwrite, dry_run)
+        results = varying.compare_grid(load, vary or {}, folder, options, random, target)
+    if results is not None and not dry_run and is_speaker():
+        tables.write_all(results, folder, columns)
     return results
+
+
+def _check_columns(columns: str | None, keys: list[str]) -> None:
+    if columns is not None and columns not in keys:
+        choices = f"Choose one of {', '.join(keys)}." if keys else "Vary that key too."
+        raise RedistillError(f"--columns is {columns}, which is not a key that the table's rows differ in. {choices}")
+
+
+def _check_full_epochs(epochs: int, is_used: bool) -> None:
+    if epochs < 1 or (epochs != FULL_EPOCHS and not is_used):
+        raise RedistillError(
+            "--full-epochs is how long all the real images are trained on: 1 or more, with --full-data"
+        )
 
 
 def evaluate(
     config: PathLike | None = None,
     run_dir: PathLike | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | Iterable[Layer] | None = None,
     *,
     seeds: int = 3,
     students: Sequence[str] = (),
     labels: Sequence[str] = (),
     redraw: bool = False,
     full_data: bool = False,
+    full_epochs: int = FULL_EPOCHS,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any] | None:
@@ -105,14 +131,18 @@ def evaluate(
     A seed changes a student's first weights and the random baseline's images or, with `redraw`, all images and views.
     A dry run returns None.
     """
+    _check_full_epochs(full_epochs, is_used=full_data)
     require_run(config, run_dir)
     recipe, stated = load_with_stated(config, run_dir, overrides)
     limit_spinning()
-    from redistill.comparison import evaluation
+    from redistill.comparison import evaluation, grid
 
-    kinds = labels.replace(",", " ").split() if isinstance(labels, str) else labels
-    options = evaluation.Options(seeds, students, kinds, redraw, full_data, overwrite, dry_run)
-    return evaluation.evaluate(recipe, stated, options)
+    options = grid.Options(seeds, redraw, full_data, full_epochs, overwrite, dry_run)
+    return evaluation.evaluate(recipe, stated, _names(students), _names(labels), options)
+
+
+def _names(given: Sequence[str]) -> Sequence[str]:
+    return given.replace(",", " ").split() if isinstance(given, str) else given
 
 
 def add(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from redistill import __version__
+from redistill.api import FULL_EPOCHS
 from redistill.cli import commands
 from redistill.errors import RedistillError
 from redistill.upstream import flags as upstream
@@ -48,6 +49,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _assignments(sub, "--vary", "KEY=A,B", "run every combination of these")
     sub.add_argument("--out", type=_path, metavar="DIR", required=True, help="for the table, and the runs behind it")
     sub.add_argument("--no-random", action="store_true", help="leave out the baseline of random real images")
+    sub.add_argument("--columns", metavar="KEY", help="one column for each value of this key, with the best in bold")
+    sub.add_argument("--target", type=float, metavar="SHARE", help="the smallest IPC that keeps this share of top-1")
     _comparison_flags(sub)
 
     sub = command("evaluate", "score a set, random images and a coreset, under each kind of label", commands.evaluate)
@@ -147,7 +150,9 @@ def _run_flags(sub: argparse.ArgumentParser) -> None:
 
 def _comparison_flags(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--seeds", type=whole_number(1, 1000), default=3, help="students of each kind (default: 3)")
-    sub.add_argument("--full-data", action="store_true", help="also train on all real images, for hard-label recovery")
+    sub.add_argument("--full-data", action="store_true", help="also train on all real images: briefly, and in full")
+    meaning = f"the epochs of training in full (default: {FULL_EPOCHS})"
+    sub.add_argument("--full-epochs", type=whole_number(1, 10**6), default=FULL_EPOCHS, metavar="N", help=meaning)
     _run_flags(sub)
 
 

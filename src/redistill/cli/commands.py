@@ -10,7 +10,7 @@ from itertools import takewhile
 from redistill import api
 from redistill.cli.settings import overrides_of, recipe_of, varied_keys
 from redistill.errors import RedistillError, listed
-from redistill.recipe.loading import load_recipe, require_run, resolve, shipped_recipes, to_yaml
+from redistill.recipe.loading import load_recipe, resolve, shipped_recipes, to_yaml
 from redistill.recipe.reference import explain, reference_page
 from redistill.recipe.schema import ENCODING_KEYS, STAGES
 from redistill.recipe.text import read_assignment
@@ -20,6 +20,7 @@ from redistill.store.report import Report
 from redistill.upstream.flags import given_flags
 
 _MOST_CLASSES = 20
+_COMPARISON_FLAGS = ("seeds", "full_data", "full_epochs", "overwrite", "dry_run")
 
 
 def run_stages(options: Namespace) -> None:
@@ -76,49 +77,39 @@ def _print_scores(report: Report) -> None:
         if len(shown) > _MOST_CLASSES:
             shown = sorted(shown, key=lambda pair: pair[1])[:5]
             title = "weakest classes"
-        scores = ", ".join(f"{name} {score:.0f}" for name, score in shown)
+        scores = listed([f"{name} {score:.0f}" for name, score in shown], _MOST_CLASSES)
         say(f"balanced accuracy: {report.balanced_top1:.2f} %; {title}: {scores}")
 
 
 def compare(options: Namespace) -> None:
-    results = api.compare(
-        options.config,
-        varied_keys(options.vary),
-        options.seeds,
-        out=options.out,
-        runs=options.runs,
-        run_dir=options.run_dir,
-        overrides=dict(map(read_assignment, options.set)),
-        random=not options.no_random,
-        full_data=options.full_data,
-        overwrite=options.overwrite,
-        dry_run=options.dry_run,
-    )
+    flags = {name: getattr(options, name) for name in (*_COMPARISON_FLAGS, "out", "runs", "target", "columns")}
+    flags |= {"run_dir": options.run_dir, "overrides": dict(map(read_assignment, options.set))}
+    results = api.compare(options.config, varied_keys(options.vary), random=not options.no_random, **flags)
     if results is None:
         return
     from redistill.comparison.tables import as_markdown
 
-    say(f"\n{as_markdown(results['rows'])}")
+    say(f"\n{as_markdown(results, options.columns)}")
     say(f"table: {options.out / 'results'}.md, .csv, .tex, .json and .png")
+    if not options.runs:
+        say(f"curves: tensorboard --logdir {shlex.quote(str(options.out / 'tensorboard'))}")
     if failed := sum("error" in row for row in results["rows"]):
         raise RedistillError(f"{failed} of {len(results['rows'])} cells failed. The same command tries them again.")
 
 
 def evaluate(options: Namespace) -> None:
-    require_run(options.config, options.run_dir)
-    recipe, stated = recipe_of(options)
+    recipe_of(options)  # A mistake in it is answered before torch is imported.
     with quick_imports():
-        from redistill.comparison import evaluation, tables
+        from redistill.comparison.tables import as_json
         from redistill.tools.outputs import replacing, require_replaceable
 
     if options.json:
         require_replaceable(options.json)
-    students, labels = (names.replace(",", " ").split() for names in (options.students, options.labels))
-    flags = options.redraw, options.full_data, options.overwrite, options.dry_run
-    results = evaluation.evaluate(recipe, stated, evaluation.Options(options.seeds, students, labels, *flags))
+    flags = {name: getattr(options, name) for name in (*_COMPARISON_FLAGS, "students", "labels", "redraw")}
+    results = api.evaluate(options.config, options.run_dir, overrides_of(options), **flags)
     if results is not None and options.json and is_speaker():
         with replacing(options.json) as new:
-            new.write_bytes(tables.as_json(results).encode())
+            new.write_bytes(as_json(results).encode())
 
 
 def add(options: Namespace) -> None:

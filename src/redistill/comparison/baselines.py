@@ -123,13 +123,13 @@ def under_labels(recipe: Recipe, kind: str) -> Recipe:
     return changed(recipe, changes)
 
 
-def all_real_images(trial: RunPlan, copies: Path, write: bool) -> Recipe:
-    """All the training images with hard labels, for as near to the same number of views as whole epochs come.
+def all_real_images(trial: RunPlan, epochs: int | None, copies: Path, write: bool) -> Recipe:
+    """All the training images with hard labels. With no `epochs`: the trial's views, to the nearest epoch.
 
     A data set that cannot serve as `recover.dir` is first copied into one under `copies`, if `write`.
     """
     products, labels = trial.products, LABEL_SOURCES[trial.recipe.train.labels](trial.recipe, trial.products)
-    layout, epochs = labels.layout, labels.epochs
+    layout = labels.layout
     train, named = products.split.train, trial.recipe.data.train
     # Held-out images are left out of `recover.dir` only if it lies in `data.train`, as an unpacked archive does not.
     if isinstance(train, FolderSource) and (not products.split.holds_out or (named and is_inside(train.root, named))):
@@ -140,14 +140,17 @@ def all_real_images(trial: RunPlan, copies: Path, write: bool) -> Recipe:
         _copy(train, folder)
     present = products.require_images(trial.recipe).classes_for(layout.model_info)[1]
     used = np.isin(np.array(layout.model_info.classes.indices(train.classes, train.where))[train.targets], present)
-    own_epochs = max(1, round(epochs * layout.images / used.sum()))
     changes = {
         "train.original": original_file(trial.recipe),
         "recover.dir": folder,
         "recover.classes": sorted(present),
         "relabel.dir": None,
+        "relabel.within_tiles": 1,  # Photos are no mosaics.
+        "relabel.shuffle_tiles": 1,
+        "train.epochs": epochs or max(1, round(labels.epochs * layout.images / used.sum())),
+        "train.dir": None,
     }
-    return changed(under_labels(trial.recipe, "hard"), changes | {"train.epochs": own_epochs, "train.dir": None})
+    return changed(under_labels(trial.recipe, "hard"), changes)
 
 
 def _copy(source: Source, folder: Path) -> None:

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from redistill.comparison import baselines, figures, tables
-from redistill.comparison.grid import Cell, Grid
+from redistill.comparison import baselines, figures, plots, tables
+from redistill.comparison.grid import Cell, Grid, Options
 from redistill.errors import RedistillError, listed
 from redistill.jobs.job import with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
@@ -28,41 +27,32 @@ from redistill.tools import pictures
 from redistill.tools.outputs import is_recorded, replacing, require_replaceable
 
 KINDS = {"hard": "hard", "image": "one an image", "view": "one a view"}
-_IMAGES = {"distilled": "this set", "random": "random real", "coreset": "coreset", "full": "all the real ones"}
+_IMAGES = {"distilled": "this set", "random": "random real", "coreset": "coreset"}
+_FOLDER = "evaluate"
 
 
-@dataclass(frozen=True)
-class Options:
-    """The flags of `evaluate`."""
-
-    seeds: int
-    students: Sequence[str]
-    labels: Sequence[str]
-    redraw: bool
-    full_data: bool
-    overwrite: bool
-    dry_run: bool
-
-
-def evaluate(recipe: Recipe, stated: Stated, options: Options) -> dict[str, Any] | None:
+def evaluate(
+    recipe: Recipe, stated: Stated, students: Sequence[str], labels: Sequence[str], options: Options
+) -> dict[str, Any] | None:
     """Writes `results.json` and `results.png` in the run's `evaluate` folder. Returns None for a dry run."""
     if options.seeds < 1:
         raise RedistillError(f"evaluate needs at least one seed, not {options.seeds}")
-    if unknown := [kind for kind in options.labels if kind not in KINDS]:
+    if unknown := [kind for kind in labels if kind not in KINDS]:
         raise RedistillError(f"--labels takes any of {', '.join(KINDS)}, and not {listed(unknown)}")
-    out, runtime = recipe.run_dir / "evaluate", Runtime.start(recipe.runtime)
+    wanted = [kind for kind in KINDS if kind in (labels or KINDS) or (kind == "hard" and options.full_data)]
+    out, runtime = recipe.run_dir / _FOLDER, Runtime.start(recipe.runtime)
     _require_free(out)
     with runtime.tuned(), no_repeats(), explained():
-        results = _trained(recipe, stated, options, out, runtime)
+        results = _trained(recipe, stated, students or [recipe.train.model], wanted, options, runtime)
     if results is not None and runtime.ranks.first:
         rows = as_rows(results)
+        _require_free(out)
         with replacing(out / "results.json", overwrite=True) as new:
-            _require_free(out)
             new.write_bytes(tables.as_json(results).encode())
-            pictures.save(tables.plot(rows), new.with_suffix(".png"))
-        say(f"\n{tables.as_markdown(rows)}")
+            pictures.save(plots.bars(rows), new.with_suffix(".png"))
+        say(f"\n{tables.as_markdown({'rows': rows})}")
         if results["teacher_top1"] is not None:
-            say(f"teacher: top-1 {results['teacher_top1']:.2f}")
+            say(f"teacher: top-1 {results['teacher_top1']:.2f}, on the same validation images")
         say(f"plot: {out / 'results.png'}")
     return results
 
@@ -78,24 +68,25 @@ def _require_free(out: Path) -> None:
         require_replaceable(file)
 
 
-def _trained(recipe: Recipe, stated: Stated, options: Options, out: Path, runtime: Runtime) -> dict[str, Any] | None:
+def _trained(
+    recipe: Recipe, stated: Stated, models: Sequence[str], wanted: list[str], options: Options, runtime: Runtime
+) -> dict[str, Any] | None:
     """Plans the run's own stages and every student together, and only then runs them."""
-    wanted = [kind for kind in KINDS if kind in (options.labels or KINDS) or (kind == "hard" and options.full_data)]
     planner = Planner(options.overwrite)
     own = planner.plan(recipe, stated, stages_before("train" if "view" in wanted else "relabel"))
     consequences, has_teacher = check(own), own.products.teacher is not None
     planned = with_own_labels(own.recipe, own.products)
     kinds = wanted if has_teacher else _without_a_teacher(planned, wanted)
-    models = dict.fromkeys(options.students or [recipe.train.model])
-    cells = [_cell(planned, stated, *pair, has_teacher, options.full_data) for pair in product(models, kinds)]
-    grid = Grid(planner, out, planned.recover, go_on=False)
-    grid.plan(cells, options.seeds, options.redraw, options.dry_run)
+    pairs = product(dict.fromkeys(models), kinds)
+    cells = [_cell(planned, stated, *pair, has_teacher, options.full_data) for pair in pairs]
+    grid = Grid(planner, recipe.run_dir / _FOLDER, planned.recover, options, go_on=False)
+    grid.plan(cells)
     if options.dry_run:
         grid.list_work(runtime)
         return None
     carry_out(own, consequences, runtime)  # On all the ranks.
     if not own.products.are_certain:  # The students were planned on a guess, and the images are now on disk.
-        return _trained(recipe, stated, options, out, runtime)
+        return _trained(recipe, stated, models, wanted, options, runtime)
     grid.run(runtime, skip=own.stages)
     return _results(grid, cells, baselines.kind_of(planned), runtime)
 
@@ -118,7 +109,7 @@ def _cell(recipe: Recipe, stated: Stated, model: str, kind: str, has_teacher: bo
     settings = {"train.model": model, "labels": kind}
     rivals = ["random", "coreset"] if has_teacher or kind == "hard" else []
     if full_data and kind == "hard":
-        rivals.append("full")
+        rivals += ["full", "converged"]
     if (model, kind) == (recipe.train.model, baselines.kind_of(recipe)):
         return Cell(settings, recipe, stated, rivals, is_the_runs_own=True)
     other = changed(baselines.under_labels(recipe, kind), {"train.model": model, "train.dir": None})
@@ -162,7 +153,8 @@ def _members(regimes: dict[str, Any], kind: str) -> dict[str, Any]:
         "regimes": regimes,
     }
     if "full" in hard:
-        members |= {"full": hard["full"], "hard_label_recovery": hard["full"]["mean"] - hard["distilled"]["mean"]}
+        members |= {name: hard[name] for name in ("full", "converged")}
+        members["hard_label_recovery"] = hard["converged"]["mean"] - hard["distilled"]["mean"]
     return members
 
 
@@ -185,13 +177,14 @@ def _teacher_top1(recipe: Recipe, runtime: Runtime) -> float | None:
     return teacher_top1(recipe, products, images, classes, recipe.data.val_crop, runtime, most=len(images))[0]
 
 
-def as_rows(results: dict[str, Any]) -> list[tables.Row]:
+def as_rows(results: dict[str, Any]) -> list[figures.Row]:
     """The results as `compare`'s rows: one for each student, kind of label and set of images."""
     rows = []
     for model, found in results["students"].items():
         for kind, regime in found["regimes"].items():
             for name, scores in regime.items():
-                settings = {"student": model, "labels": KINDS[kind], "images": _IMAGES[name]}
+                images = _IMAGES.get(name) or tables.real_data_title(name, scores["epochs"])
+                settings = {"student": model, "labels": KINDS[kind], "images": images}
                 rows.append(scores | {"settings": settings, "baselines": {}})
                 for rival in ("random", "coreset"):
                     if name == "distilled" and (gain := _gain(regime, rival)):

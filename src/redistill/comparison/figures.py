@@ -1,5 +1,6 @@
 """The figures of finished students: scores over seeds, bytes and time. A missing figure is None, never 0."""
 
+import json
 import math
 import statistics
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
+from redistill.jobs.order import ORDER
 from redistill.jobs.originals import Original, original_file
 from redistill.planning.folders import log_name, with_folders
 from redistill.recipe.schema import STAGES, Recipe
@@ -17,11 +19,14 @@ from redistill.store.manifest import MANIFEST, read_manifest
 from redistill.store.output import is_same, owner_of
 from redistill.store.report import Report
 
+Row = dict[str, Any]
+"""A member of `rows` in `results.json`: what `summary` gives, with its `settings` and `baselines`."""
+
 # Student's t at 97.5 %, for 1 to 10 degrees of freedom.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
-def summary(recipes: Sequence[Recipe]) -> dict[str, Any]:
+def summary(recipes: Sequence[Recipe]) -> Row:
     """One recipe for each seed. Bytes and seconds are means over them."""
     reports = [Report.read(recipe.folder("train")) for recipe in recipes]
     top1 = [report.top1 for report in reports if report.top1 is not None]
@@ -37,9 +42,14 @@ def summary(recipes: Sequence[Recipe]) -> dict[str, Any]:
         "balanced_top1": [report.balanced_top1 for report in reports],
         "val_overlap": max((r.val_overlap for r in reports if r.val_overlap is not None), default=None),
         "scored_on_overlap": any(report.val_overlap and not report.overlap_left_out for report in reports),
+        "classes": len(reports[0].classes),
+        "scored_classes": reports[0].scored_classes if reports[0].coverage else None,
+        "labels": reports[0].labels,
+        "epochs": reports[0].epochs,
         "views": reports[0].views,
         "bytes": {name: round(statistics.fmean(size[name] for size in sizes)) for name in sizes[0]},
         "stage_seconds": {stage: statistics.fmean(seconds(recipe, stage) for recipe in recipes) for stage in STAGES},
+        "stage_dirs": {stage: str(recipes[0].folder(stage)) for stage in STAGES},
         "students": [str(recipe.folder("train")) for recipe in recipes],
     }
 
@@ -63,13 +73,50 @@ def _folder_bytes(folder: Path) -> int:
     return int(FolderSource(folder).sizes.sum())
 
 
-def seconds(recipe: Recipe, stage: str) -> float:
-    """From the logs of whichever run made the stage."""
+def logs_of(recipe: Recipe, stage: str) -> tuple[Path, str]:
+    """The run that makes or made the stage, and the name of the stage's logs in that run."""
     folder = recipe.folder(stage)
-    if stage == "relabel" and recipe.train.labels != "stored":
-        return 0.0
     owner = owner_of(folder) or recipe.run_dir
-    return stage_seconds(owner, log_name(with_folders(recipe, owner, {stage: folder}), stage))
+    return owner, log_name(with_folders(recipe, owner, {stage: folder}), stage)
+
+
+def seconds(recipe: Recipe, stage: str) -> float:
+    """0 for a stage that the recipe's student does not use."""
+    return stage_seconds(*logs_of(recipe, stage)) if stage == "train" or ORDER[stage].is_read(recipe) else 0.0
+
+
+def times(lines: Sequence[Sequence[Row]]) -> list[tuple[float, float]]:
+    """For each line of a table: the seconds of the stages that only its rows use, and of the shared ones.
+
+    A shared stage counts once, in the first line that uses it. The teacher, which may come from elsewhere, never does.
+    """
+    users: dict[Path, tuple[float, set[int]]] = {}
+    for number, line in enumerate(lines):
+        for row in line:
+            for stage, spent in row.get("stage_seconds", {}).items():
+                if spent and stage != "squeeze":
+                    users.setdefault(Path(row["stage_dirs"][stage]).resolve(), (spent, set()))[1].add(number)
+    own, shared = [0.0] * len(lines), [0.0] * len(lines)
+    for spent, numbers in users.values():
+        (own if len(numbers) == 1 else shared)[min(numbers)] += spent
+    return list(zip(own, shared, strict=True))
+
+
+def grouped(rows: Sequence[Row], keys: Sequence[str]) -> list[tuple[dict[str, Any], list[Row]]]:
+    """Each combination of these keys' values, in order of appearance, with its rows."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(json.dumps({key: row["settings"][key] for key in keys}), []).append(row)
+    return [(json.loads(settings), own) for settings, own in groups.items()]
+
+
+def text_of(value: Any) -> str:
+    """A setting's value, on one line."""
+    return " ".join((value if isinstance(value, str) else json.dumps(value)).split())
+
+
+def title_of(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={text_of(value)}" for key, value in settings.items())
 
 
 def difference(ones: Sequence[float], others: Sequence[float], paired: bool) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from redistill.comparison import baselines, figures
+from redistill.comparison.curves import link_curves
 from redistill.errors import RedistillError
 from redistill.jobs.job import with_own_labels
 from redistill.pipeline import carry_out, check
@@ -33,13 +34,13 @@ class Cell:
     recipe: Recipe
     stated: Stated
     baselines: Sequence[str]
-    """Any of `random`, `coreset`, `hard` and `full`."""
+    """Any of `random`, `coreset`, `hard`, `full` and `converged`."""
     is_the_runs_own: bool = False
     """Whether its first seed is trained in the recipe's own folders, rather than in the grid's."""
 
     @property
     def title(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in self.settings.items()) or "the recipe"
+        return figures.title_of(self.settings) or "the recipe"
 
 
 @dataclass
@@ -49,65 +50,82 @@ class Trial:
     cell: Cell
     images: str
     """`distilled`, or the name of a baseline."""
+    seed: int
+    """From 1."""
     title: str
     plan: RunPlan
 
 
+@dataclass(frozen=True)
+class Options:
+    """The flags that `compare` and `evaluate` share."""
+
+    seeds: int
+    redraw: bool
+    """Whether a seed changes the set's images and views too, or only its student's first weights."""
+    full_data: bool
+    full_epochs: int
+    overwrite: bool
+    dry_run: bool
+
+
 class Grid:
-    def __init__(self, planner: Planner, out: Path, base: Recover, go_on: bool) -> None:
+    def __init__(self, planner: Planner, out: Path, base: Recover, options: Options, go_on: bool) -> None:
         """`base`: what the cells' recover settings were varied from. With `go_on`, a failure is only recorded."""
-        self._planner, self._pool, self._base, self._go_on = planner, out / "runs", base, go_on
+        self._planner, self._out, self._base, self._options, self._go_on = planner, out, base, options, go_on
         self.trials: list[Trial] = []
         self.errors: dict[tuple[Cell, str], str] = {}
         """By cell, and `distilled` or a baseline's name: why a seed was refused, or failed."""
 
-    def plan(self, cells: Sequence[Cell], seeds: int, redraw: bool, dry_run: bool) -> None:
-        """`redraw`: whether a seed changes the set's images and views too, or only its student's first weights."""
-        with_full_data = []
-        for cell, number in product(cells, range(seeds)):
-            title = f"{cell.title}, seed {number + 1} of {seeds}"
-            recipe = baselines.reseeded(cell.recipe, number, ["recover", "relabel", "train"] if redraw else ["train"])
-            if (plan := self._add(cell, "distilled", title, recipe, cell.is_the_runs_own and number == 0)) is None:
-                continue
-            if plan.products.split.val is None:
-                raise RedistillError("students are compared on validation images. Set data.val.")
-            for method in (name for name in ("random", "coreset") if name in cell.baselines):
-                try:
-                    rival = baselines.real_images(plan, self._base, method)
-                    if method == "random" and not redraw:  # Which images were drawn is most of its spread.
-                        rival = baselines.reseeded(rival, number, ["recover"])
-                    self._add(cell, method, title, rival)
-                except RedistillError as error:
-                    if not self._go_on:
-                        raise
-                    notice(f"there is no improvement over {method}: {error}")
-            if "hard" in cell.baselines:
-                self._add(cell, "hard", title, baselines.under_labels(plan.recipe, "hard"))
-            if "full" in cell.baselines:
-                with_full_data.append((cell, title, plan))
-        for (
-            cell,
-            title,
-            plan,
-        ) in with_full_data:  # Last, as this may copy the real images: no refusal may follow.
-            full = baselines.all_real_images(plan, self._pool, write=not dry_run)
-            if full.folder("recover").exists():
-                self._add(cell, "full", title, full)
-            else:
-                notice("the students on all the real images are not listed, as those are yet to be copied")
+    def plan(self, cells: Sequence[Cell]) -> None:
+        options = self._options
+        seeded = ["recover", "relabel", "train"] if options.redraw else ["train"]
+        for cell, number in product(cells, range(options.seeds)):
+            if trial := self._add(cell, "distilled", number + 1, baselines.reseeded(cell.recipe, number, seeded)):
+                self._add_baselines(trial)
+        # These come last, as they may copy the real images, and a command that is refused must write nothing.
+        for trial in [trial for trial in self.trials if trial.images == "distilled"]:
+            for name, epochs in (("full", None), ("converged", options.full_epochs)):
+                if name not in trial.cell.baselines:
+                    continue
+                recipe = baselines.all_real_images(trial.plan, epochs, self._out / "runs", write=not options.dry_run)
+                if recipe.folder("recover").exists():
+                    self._add(trial.cell, name, trial.seed, recipe)
+                else:
+                    notice("the students on all the real images are not listed, as those are yet to be copied")
 
-    def _add(self, cell: Cell, images: str, title: str, recipe: Recipe, in_place: bool = False) -> RunPlan | None:
-        stated, title = (cell.stated, title) if images == "distilled" else (NOTHING_STATED, f"{title} ({images})")
+    def _add_baselines(self, trial: Trial) -> None:
+        cell, plan = trial.cell, trial.plan
+        if plan.products.split.val is None:
+            raise RedistillError("students are compared on validation images. Set data.val.")
+        for method in (name for name in ("random", "coreset") if name in cell.baselines):
+            try:
+                recipe = baselines.real_images(plan, self._base, method)
+            except RedistillError as error:
+                if not self._go_on:
+                    raise
+                notice(f"there is no improvement over {method}: {error}")
+                continue
+            if method == "random" and not self._options.redraw:  # Which images were drawn is most of its spread.
+                recipe = baselines.reseeded(recipe, trial.seed - 1, ["recover"])
+            self._add(cell, method, trial.seed, recipe)
+        if "hard" in cell.baselines:
+            self._add(cell, "hard", trial.seed, baselines.under_labels(plan.recipe, "hard"))
+
+    def _add(self, cell: Cell, images: str, seed: int, recipe: Recipe) -> Trial | None:
+        is_baseline = images != "distilled"
+        pool = None if cell.is_the_runs_own and seed == 1 and not is_baseline else self._out / "runs"
         try:
-            plan = self._planner.plan(recipe, stated, pool=None if in_place else self._pool)
+            plan = self._planner.plan(recipe, NOTHING_STATED if is_baseline else cell.stated, pool=pool)
         except RedistillError as error:
             if not self._go_on:
                 raise
             self.errors.setdefault((cell, images), str(error))
             return None
+        title = f"{cell.title}, seed {seed} of {self._options.seeds}" + f" ({images})" * is_baseline
         plan = replace(plan, recipe=with_own_labels(plan.recipe, plan.products))
-        self.trials.append(Trial(cell, images, title, plan))
-        return plan
+        self.trials.append(Trial(cell, images, seed, title, plan))
+        return self.trials[-1]
 
     def tasks(self) -> dict[Task, list[Trial]]:
         """Every stage that is done or will run, in order, with the trials that need it."""
@@ -139,6 +157,8 @@ class Grid:
         pending = [task for task in tasks if task.job and task not in skip]
         blocked: set[Task] = set()
         ranks.gather(None)  # No rank is still planning.
+        if ranks.first:
+            link_curves(self._out / "tensorboard", {task: _shared_title(trials) for task, trials in tasks.items()})
         for stage in STAGES:
             ready = [task for task in pending if task.stage.name == stage and task not in blocked]
             errors: list[str | None] = [None] * len(ready)
@@ -178,3 +198,15 @@ class Grid:
             if trial.cell is cell and (cell, trial.images) not in self.errors:
                 recipes.setdefault(trial.images, []).append(trial.plan.recipe)
         return {images: figures.summary(seeds) for images, seeds in recipes.items()}
+
+
+def _shared_title(trials: list[Trial]) -> str:
+    """What the trials that need one stage have in common: their settings, their seed, and their baseline's name."""
+    first = trials[0]
+    shared = {k: v for k, v in first.cell.settings.items() if all(trial.cell.settings[k] == v for trial in trials)}
+    parts = [figures.title_of(shared)]
+    if all(trial.seed == first.seed for trial in trials):
+        parts.append(f"seed {first.seed}")
+    if all(trial.images != "distilled" for trial in trials):
+        parts.append(first.images)
+    return ", ".join(filter(None, parts)) or "all"

@@ -1,4 +1,4 @@
-"""A comparison as JSON, Markdown, CSV, LaTeX and a plot. Whatever a name holds, it stays text in each."""
+"""A comparison as JSON, Markdown, CSV, and LaTeX. Whatever a name holds, it stays text in each."""
 
 import csv
 import io
@@ -7,15 +7,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
+from redistill.comparison import figures, plots, worth
+from redistill.comparison.figures import Row, text_of
 from redistill.errors import RedistillError
 from redistill.runtime.console import size_text
 from redistill.store.output import require_separate
+from redistill.store.report import coverage_text
 from redistill.tools import pictures
 from redistill.tools.outputs import replacing, require_replaceable
 
-Row = dict[str, Any]
+Table = list[list[str]]
+"""The heading, then each line, as plain text."""
 
 _FILES = [f"results.{extension}" for extension in ("json", "md", "csv", "tex", "png")]
 _DIFFERENCES = {
@@ -50,6 +52,10 @@ _TEX_OPENING = r"""% Compile this file, or \input it.
 """
 
 
+class _Best(str):
+    """A cell that is set in bold."""
+
+
 def require_free(out: Path) -> None:
     """Refuse a folder in which the table would replace something that is not a table of ours."""
     if out.exists() and not out.is_dir():
@@ -59,12 +65,13 @@ def require_free(out: Path) -> None:
         require_replaceable(out / name)
 
 
-def write_all(results: dict[str, Any], out: Path) -> None:
+def write_all(results: dict[str, Any], out: Path, columns: str | None = None) -> None:
+    """`columns`: the key whose values become the columns of the Markdown and the LaTeX."""
     rows = results["rows"]
-    texts = {"json": as_json(results), "md": as_markdown(rows), "csv": as_csv(rows), "tex": as_latex(rows)}
+    texts = {"json": as_json(results), "md": as_markdown(results, columns), "csv": as_csv(rows)}
     with replacing(out / "results.png") as new:
-        pictures.save(plot(rows), new)
-        for extension, text in texts.items():
+        pictures.save(plots.curve(rows, results["target"]["share"]) if "target" in results else plots.bars(rows), new)
+        for extension, text in (texts | {"tex": as_latex(rows, columns)}).items():
             new.with_suffix(f".{extension}").write_bytes(text.encode(errors="backslashreplace"))
 
 
@@ -72,62 +79,98 @@ def as_json(results: dict[str, Any]) -> str:
     return json.dumps(results, indent=1) + "\n"
 
 
-def _text(value: Any) -> str:
-    return " ".join((value if isinstance(value, str) else json.dumps(value)).split())
-
-
-def _seconds(row: Row) -> float:
-    """The teacher's time is left out: it is shared, or was spent elsewhere."""
-    return sum(seconds for stage, seconds in row["stage_seconds"].items() if stage != "squeeze")
-
-
-def _score_text(row: Row) -> str:
+def _score_text(row: Row | None) -> str:
     """One seed has no spread."""
+    if row is None or not row["top1"]:
+        return "failed" if row else ""
     spread = "" if row["std"] is None else f" ± {row['std']:.1f}"
-    return f"{row['mean']:.1f}{spread}" + " (overlap)" * row["scored_on_overlap"]
+    scored = f" ({len(row['scored_classes'])} of {row['classes']} classes)" if row["scored_classes"] else ""
+    return f"{row['mean']:.1f}{spread}{scored}" + " (overlap)" * row["scored_on_overlap"]
 
 
-def _difference_text(difference: Row) -> str:
+def _difference_text(difference: Row | None) -> str:
+    if difference is None:
+        return ""
     mean = f"{difference['mean']:+.1f}"
-    if difference["interval"] is None:
-        return mean
-    return "{} ({:+.1f} to {:+.1f})".format(mean, *difference["interval"])
+    return mean if difference["interval"] is None else "{} ({:+.1f} to {:+.1f})".format(mean, *difference["interval"])
 
 
-def _cells(rows: list[Row]) -> list[list[str]]:
-    """The heading, then each row, as plain text."""
-    keys = list(rows[0]["settings"])
-    differences = [name for name in _DIFFERENCES if any(name in row for row in rows)]
-    table = [[*keys, "top-1", "seeds", *(_DIFFERENCES[name] for name in differences), "views", "bytes", "time"]]
-    for row in rows:
-        cells = [_text(row["settings"][key]) for key in keys]
-        if row["top1"]:
-            cells += [_score_text(row), str(len(row["top1"]))]
-            cells += [_difference_text(row[name]) if name in row else "" for name in differences]
-            cells += [f"{row['views']:,}", size_text(row["bytes"]["total"]), f"{_seconds(row):.0f} s"]
-        else:
-            cells += ["failed", *[""] * (len(differences) + 4)]
-        table.append(cells)
-    return table
+def _by_rows(rows: list[Row]) -> Table:
+    """A line for each row. A column that no row has a figure for is left out."""
+    scored = [row if row["top1"] else {} for row in rows]
+    found = {"top-1": [_score_text(row) for row in rows], "seeds": [str(len(row["top1"]) or "") for row in rows]}
+    baselines = [row.get("baselines", {}) for row in rows]
+    epochs = next((own["converged"]["epochs"] for own in baselines if "converged" in own), 0)
+    for name in ("full", "converged"):
+        found[real_data_title(name, epochs)] = [_score_text(own.get(name)) for own in baselines]
+    for name, title in _DIFFERENCES.items():
+        found[title] = [_difference_text(row.get(name)) for row in rows]
+    found["views"] = [f"{row['views']:,}" if row else "" for row in scored]
+    found["bytes"] = [size_text(row["bytes"]["total"]) if row else "" for row in scored]
+    return _table([(row["settings"], [row]) for row in rows], found)
 
 
-def as_markdown(rows: list[Row]) -> str:
+def real_data_title(baseline: str, epochs: int) -> str:
+    return "all real, equal views" if baseline == "full" else f"all real, {epochs} epochs"
+
+
+def _by_columns(rows: list[Row], key: str) -> Table:
+    """A column of scores for each value of `key`, and a line for each combination of the other settings."""
+    lines = figures.grouped(rows, [other for other in rows[0]["settings"] if other != key])
+    found = {}
+    for value, of_value in figures.grouped(rows, [key]):
+        column = [next((row for row in line if row in of_value), None) for _, line in lines]
+        best = max((round(row["mean"], 1) for row in of_value if row["top1"]), default=None)
+        found[figures.title_of(value)] = [
+            (_Best if row and row["top1"] and round(row["mean"], 1) == best else str)(_score_text(row))
+            for row in column
+        ]
+    return _table(lines, found)
+
+
+def _table(lines: list[tuple[dict[str, Any], list[Row]]], figures_by_title: dict[str, list[str]]) -> Table:
+    """Each line's settings, then these columns, then its time."""
+    columns = {key: [text_of(settings[key]) for settings, _ in lines] for key in lines[0][0]}
+    own, shared = zip(*figures.times([rows for _, rows in lines]), strict=True)
+    times = {"time": own, "shared time": shared}
+    found = figures_by_title | {name: [f"{s:.0f} s" if s else "" for s in spent] for name, spent in times.items()}
+    columns |= {title: cells for title, cells in found.items() if any(cells)}
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def as_markdown(results: dict[str, Any], columns: str | None = None) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_+|_+(?!\w))", lambda m: "".join(f"\\{c}" for c in m[0]), text)
+        safe = re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_+|_+(?!\w))", lambda m: "".join(f"\\{c}" for c in m[0]), text)
+        return f"**{safe}**" if isinstance(text, _Best) else safe
 
-    table = _cells(rows)
-    heading, *body = ("| " + " | ".join(map(escaped, cells)) + " |" for cells in table)
-    lines = [heading, "|---" * len(table[0]) + "|", *body, ""]
-    lines.append(
+    def drawn(table: Table) -> str:
+        heading, *body = ("| " + " | ".join(map(escaped, cells)) + " |" for cells in table)
+        return "\n".join([heading, "|---" * len(table[0]) + "|", *body])
+
+    rows = results["rows"]
+    parts = [drawn(_by_columns(rows, columns))] if columns else []
+    parts += [drawn(_by_rows(rows)), *map(escaped, _notes(rows))]
+    if agreement := results.get("agreement"):
+        parts += [drawn(worth.agreement_table(agreement)), *map(escaped, worth.agreement_notes(agreement))]
+    if target := results.get("target"):
+        parts += map(escaped, worth.target_notes(rows, target))
+    return "\n\n".join(parts) + "\n"
+
+
+def _notes(rows: list[Row]) -> list[str]:
+    notes = [
         "Top-1 is at the last epoch, as mean ± standard deviation over seeds. A range is a 95 % confidence interval. "
-        "Bytes are the images and labels. Time is recover, relabel and train, for one seed."
-    )
-    if any(row.get("scored_on_overlap") for row in rows):
-        lines.append("\n(overlap): some validation images were trained on, so the score is too high.")
-    for row in (row for row in rows if "error" in row):
-        title = ", ".join(map(_text, row["settings"].values()))
-        lines.append(f"\nFailed, {escaped(title)}: {escaped(_text(row['error']))}")
-    return "\n".join(lines) + "\n"
+        "Bytes are the images and labels. Time is for one seed, without the teacher. A stage that several lines use is "
+        "counted once, as the shared time of the first."
+    ]
+    for row in rows:
+        if row.get("scored_on_overlap"):
+            notes.append("(overlap): some validation images were trained on, so the score is too high.")
+        if scored := row.get("scored_classes"):
+            notes.append(f"The score is on validation images{coverage_text(scored, row['classes']).lstrip(',')}.")
+        if "error" in row:
+            notes.append(f"Failed, {', '.join(map(text_of, row['settings'].values()))}: {text_of(row['error'])}")
+    return list(dict.fromkeys(notes))
 
 
 def as_csv(rows: list[Row]) -> str:
@@ -135,25 +178,27 @@ def as_csv(rows: list[Row]) -> str:
         """A spreadsheet would run text that begins like a formula."""
         if isinstance(value, int | float | None) and not isinstance(value, bool):
             return value
-        text = _text(value)
+        text = text_of(value)
         return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
     records = []
-    for row in rows:
+    for row, (own, shared) in zip(rows, figures.times([[row] for row in rows]), strict=True):
         record = dict(row["settings"]) | {"top1_mean": row.get("mean"), "top1_std": row.get("std")}
         record["seeds"] = len(row["top1"])
         for name in ("improvement_over_random", "hard_label_recovery"):
             low, high = row.get(name, {}).get("interval") or (None, None)
             record |= {name: row.get(name, {}).get("mean"), f"{name}_low": low, f"{name}_high": high}
         record |= {"views": row.get("views"), "bytes": row.get("bytes", {}).get("total")}
-        record |= {"seconds": round(_seconds(row), 1) if row["top1"] else None}
-        records.append(record | {"val_overlap": row.get("val_overlap"), "error": row.get("error")})
+        record["seconds"] = round(own, 3) if row["top1"] else None
+        record |= {name: row.get(name) for name in ("val_overlap", "error", "scored_classes")}
+        record |= {f"{name}_mean": row.get("baselines", {}).get(name, {}).get("mean") for name in ("full", "converged")}
+        records.append(record | {"shared_seconds": round(shared, 3)})
     file = io.StringIO()
     csv.writer(file).writerows([map(guarded, records[0]), *(map(guarded, record.values()) for record in records)])
     return file.getvalue()
 
 
-def as_latex(rows: list[Row]) -> str:
+def as_latex(rows: list[Row], columns: str | None = None) -> str:
     def escaped(character: str) -> str:
         if character in _TEX:
             return _TEX[character]
@@ -161,30 +206,12 @@ def as_latex(rows: list[Row]) -> str:
         is_settable = character.isascii() or (0xC0 <= ord(character) <= 0xFF and character not in "ÐÞðþ")
         return character if is_settable and character.isprintable() else f"(U+{ord(character):04X})"
 
-    table = _cells(rows)
-    heading, *body = (" & ".join("".join(map(escaped, cell)) for cell in cells) + r" \\" for cells in table)
-    keys = len(rows[0]["settings"])
-    columns = "l" * keys + "r" * (len(table[0]) - keys)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    def cell(text: str) -> str:
+        safe = "".join(map(escaped, text))
+        return rf"\textbf{{{safe}}}" if isinstance(text, _Best) else safe
+
+    table = _by_columns(rows, columns) if columns else _by_rows(rows)
+    heading, *body = (" & ".join(map(cell, cells)) + r" \\" for cells in table)
+    alignment = "".join("l" if title in rows[0]["settings"] else "r" for title in table[0])
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}"]
     return _TEX_OPENING + "\n".join(lines) + "\n\\redistillend\n"
-
-
-def plot(rows: list[Row]) -> Figure:
-    figure = Figure(figsize=(8, 1.4 + 0.32 * min(len(rows), 200)), layout="constrained")
-    axes = figure.subplots()
-    for place, row in enumerate(rows):
-        if not row["top1"]:
-            axes.text(0, place, " failed", va="center")
-            continue
-        axes.barh(place, row["mean"], color="C0", alpha=0.5, label="mean")
-        axes.plot(row["top1"], [place] * len(row["top1"]), ".", color="C0", label="each seed")
-        if "random" in row["baselines"]:
-            axes.plot(row["baselines"]["random"]["mean"], place, "k|", markersize=14, label="random real images")
-    titles = [", ".join(map(_text, row["settings"].values()))[:60].encode(errors="replace").decode() for row in rows]
-    axes.set_yticks(range(len(rows)), titles, parse_math=False)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel("top-1 (%)")
-    axes.set_title(", ".join(rows[0]["settings"]), loc="left", fontsize=9, parse_math=False)
-    legend = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3)
-    return figure

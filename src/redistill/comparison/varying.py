@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from redistill.comparison import figures
-from redistill.comparison.grid import Cell, Grid
+from redistill.comparison import figures, worth
+from redistill.comparison.grid import Cell, Grid, Options
 from redistill.errors import RedistillError
 from redistill.jobs.order import ORDER
 from redistill.planning.planner import Planner
@@ -24,23 +24,20 @@ Load = Callable[[Layer], tuple[Recipe, Stated]]
 
 
 def compare_grid(
-    load: Load,
-    vary: Mapping[str, Sequence[Any]],
-    seeds: int,
-    out: Path,
-    baselines: Sequence[str],
-    overwrite: bool,
-    dry_run: bool,
-) -> list[dict[str, Any]] | None:
-    """Returns the rows, or None for a dry run."""
+    load: Load, vary: Mapping[str, Sequence[Any]], out: Path, options: Options, random: bool, target: float | None
+) -> dict[str, Any] | None:
+    """Returns what `results.json` holds, or None for a dry run. `target`: the share of the converged top-1 to keep."""
+    baselines = ["random"] * random + ["hard", "full"] * options.full_data
+    if options.full_data or target is not None:
+        baselines.append("converged")
     base, _ = load({})
-    cells = _cells(load, base, vary, seeds, baselines)
+    cells = _cells(load, base, vary, options.seeds, baselines)
     runtime = Runtime.start(base.runtime)
 
     def planned() -> Grid:
-        planner = Planner(overwrite, runtime_keys=[key for key in vary if key.startswith("runtime.")])
-        grid = Grid(planner, out, base.recover, go_on=True)
-        grid.plan(cells, seeds, True, dry_run)
+        planner = Planner(options.overwrite, runtime_keys=[key for key in vary if key.startswith("runtime.")])
+        grid = Grid(planner, out, base.recover, options, go_on=True)
+        grid.plan(cells)
         return grid
 
     with no_repeats():
@@ -50,14 +47,20 @@ def compare_grid(
         for cell in cells:
             if refusal := grid.errors.get((cell, "distilled")):
                 notice(f"{cell.title} is left out: {refusal}")
-        if dry_run:
+        if options.dry_run:
             grid.list_work(runtime)
             return None
         if guessed := [task for task in grid.tasks() if not task.inputs.are_certain]:
             grid.run(runtime, skip=guessed)
             grid = planned()
         grid.run(runtime)
-    return [{"settings": cell.settings, **_row(grid, cell)} for cell in cells]
+    rows = [{"settings": cell.settings, **_row(grid, cell)} for cell in cells]
+    results: dict[str, Any] = {"rows": rows}
+    if agreement := worth.agreement(rows):
+        results["agreement"] = agreement
+    if target is not None:
+        results["target"] = worth.target(rows, target)
+    return results
 
 
 def _cells(
@@ -103,8 +106,8 @@ def _row(grid: Grid, cell: Cell) -> dict[str, Any]:
     row = {**found.pop("distilled"), "baselines": found}
     if "random" in found and found["random"]["students"] != row["students"]:
         row["improvement_over_random"] = figures.difference(row["top1"], found["random"]["top1"], paired=True)
-    if "full" in found and "hard" in found:
-        row["hard_label_recovery"] = figures.difference(found["full"]["top1"], found["hard"]["top1"], paired=True)
+    if "converged" in found and "hard" in found:
+        row["hard_label_recovery"] = figures.difference(found["converged"]["top1"], found["hard"]["top1"], paired=True)
     if failed := [f"the baseline {name}: {error}" for (of, name), error in grid.errors.items() if of is cell]:
         row["error"] = "; ".join(failed)
     return row

@@ -80,7 +80,8 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
                 "bytes_per_view": round(growing / (layout.views * layout.epochs), 1),
             }
         case _:
-            return Report.model_validate_json(manifest.read_file(folder, REPORT)).model_dump()
+            report = Report.model_validate_json(manifest.read_file(folder, REPORT))
+            return report.model_dump() | ({"score": f"top-1{report.coverage}"} if report.coverage else {})
 
 
 def as_text(found: dict[str, Any]) -> str:
