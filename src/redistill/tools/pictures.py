@@ -4,10 +4,10 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from redistill.batches.views import labelled_images, stored_views
@@ -23,6 +23,9 @@ from redistill.store.manifest import MANIFEST, read_manifest
 from redistill.store.report import Report
 from redistill.tools.outputs import is_replaceable, replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _CELL = 168
 _CAPTION = 36
 _GAP = 8
@@ -34,12 +37,12 @@ Cell = tuple[str, Sequence[np.ndarray]]
 _MOST_CLASSES = 100
 
 
-def first_classes(images: Source) -> Figure:
+def first_classes(images: Source) -> "Figure":
     classes = list(zip(images.classes, members_by_class(images), strict=True))
     return _class_sheet(images, [(name[:22], members) for name, members in classes[:10]])
 
 
-def _class_sheet(images: Source, captioned: Sequence[tuple[str, np.ndarray]], remark: str = "") -> Figure:
+def _class_sheet(images: Source, captioned: Sequence[tuple[str, np.ndarray]], remark: str = "") -> "Figure":
     """A cell for each of some classes, given as its caption and the indices of its images."""
     cells = [(caption, list(images.read(members[:_IMAGES_A_CELL], 3))) for caption, members in captioned]
     shown = sum(len(pixels) for _, pixels in cells)
@@ -47,7 +50,7 @@ def _class_sheet(images: Source, captioned: Sequence[tuple[str, np.ndarray]], re
     return sheet(f"{part}{len(images):,} images of {len(images.classes):,} classes{remark}", cells)
 
 
-def first_batch(store: LabelStore, images: Path) -> Figure:
+def first_batch(store: LabelStore, images: Path) -> "Figure":
     """A label store's first views, each under its two likeliest classes."""
     views = stored_views(store, labelled_images(store, images), 0, torch.device("cpu"))
     batch, names = views[BatchKey(0, 0)], store.layout.class_names
@@ -60,7 +63,9 @@ def first_batch(store: LabelStore, images: Path) -> Figure:
     return sheet("the first batch", cells)
 
 
-def sheet(title: str, cells: Sequence[Cell]) -> Figure:
+def sheet(title: str, cells: Sequence[Cell]) -> "Figure":
+    from matplotlib.figure import Figure  # It takes half a second, which `inspect` and `verify` seldom need.
+
     columns = 5 if len(cells) <= 25 else 10
     width = _GAP + columns * (_CELL + _GAP)
     height = _CAPTION + math.ceil(len(cells) / columns) * (_CAPTION + _CELL + _GAP)
@@ -90,7 +95,7 @@ def _tiled(images: Sequence[np.ndarray]) -> Image.Image:
     return cell
 
 
-def save(figure: Figure, file: Path) -> None:
+def save(figure: "Figure", file: Path) -> None:
     if file.suffix.lower().removeprefix(".") not in figure.canvas.get_supported_filetypes():
         raise RedistillError(f"{file.name}: a picture's name must end in .png, .jpg, .pdf or .svg")
     file.parent.mkdir(parents=True, exist_ok=True)
