@@ -2,11 +2,13 @@
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import ROOT, make_images, student
 
 import redistill
@@ -108,3 +110,15 @@ def test_image_labels_of_a_latin_1_file_name_reach_dataset_and_a_pack(cli, confi
 def test_a_sheet_counts_the_images_that_it_shows():
     titles = [pictures.first_classes(open_set(make_images(Path(str(each)), each))).texts[0] for each in (9, 10)]
     assert [title.get_text() for title in titles] == ["27 images of 3 classes", "27 of the 30 images of 3 classes"]
+
+
+def test_hugging_faces_trainer_learns_a_set_whose_classes_are_not_sorted(config, monkeypatch, capsys):
+    names = ["cat", "ant", "bee"]
+    files = sorted(make_images(Path("photos"), 4, names).glob("*/*"))
+    labels = [names.index(file.parent.name) for file in files]
+    np.savez("real.npz", images=np.stack([Image.open(file) for file in files]), labels=labels, classes=names)
+    changes = {"data.train": "real.npz", "recover.ipc": 3, "train.labels": "hard", "teacher.model": "none"}
+    redistill.run(config, "run", QUICK | changes)
+    monkeypatch.setattr("sys.argv", ["", "run", "photos", "40"])
+    runpy.run_path(ROOT / "examples/hf_trainer.py")
+    assert "top-1 100.0 % on 12 images" in capsys.readouterr().out
