@@ -138,8 +138,9 @@ def export(options: Namespace) -> None:
 
 
 def inspect(options: Namespace) -> None:
-    from redistill.tools import inspection
-    from redistill.tools.run_folder import RunFolder
+    with quick_imports():
+        from redistill.tools import inspection
+        from redistill.tools.run_folder import RunFolder
 
     outputs = RunFolder(options.dir, options.images)
     found = inspection.describe(outputs)
@@ -149,8 +150,9 @@ def inspect(options: Namespace) -> None:
 
 
 def verify(options: Namespace) -> None:
-    from redistill.tools import inspection
-    from redistill.tools.run_folder import RunFolder
+    with quick_imports():
+        from redistill.tools import inspection
+        from redistill.tools.run_folder import RunFolder
 
     outputs = RunFolder(options.dir, options.images)
     inspection.verify_files(outputs)
@@ -163,7 +165,8 @@ def verify(options: Namespace) -> None:
 
 def import_set(options: Namespace) -> None:
     recipe = load_recipe(options.config or "upstream", None, overrides_of(options))
-    from redistill.cli.importing import import_source
+    with quick_imports():
+        from redistill.cli.importing import import_source
 
     import_source(options, recipe)
 
@@ -175,19 +178,22 @@ def compress(options: Namespace) -> None:
         raise RedistillError(
             f"compress changes only how logits are stored. --set one or more of {', '.join(ENCODING_KEYS)}."
         )
-    from redistill.tools import compression
+    with quick_imports():
+        from redistill.tools import compression
 
     compression.compress(options.source, options.out, recipe, options.overwrite)
 
 
 def pack(options: Namespace) -> None:
-    from redistill.tools import packing
+    with quick_imports():
+        from redistill.tools import packing
 
     packing.pack(options.run, options.out, options.overwrite)
 
 
 def push(options: Namespace) -> None:
-    from redistill.tools import packing
+    with quick_imports():
+        from redistill.tools import packing
 
     def confirm(question: str) -> bool:
         """Away from a terminal, `--public` is the answer."""
@@ -200,7 +206,8 @@ def push(options: Namespace) -> None:
 
 
 def pull(options: Namespace) -> None:
-    from redistill.tools import pulling
+    with quick_imports():
+        from redistill.tools import pulling
 
     pulling.pull(options.source, options.out, options.max_gb)
 

@@ -18,6 +18,7 @@ from redistill.models.classes import Classes
 from redistill.planning.planner import RunPlan
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
+from redistill.sources.class_list import CLASS_LIST, ClassList
 from redistill.sources.decode import encode
 from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
@@ -159,9 +160,12 @@ def _copy(source: Source, folder: Path) -> None:
             return
         unfinished = folder.with_name(f".{folder.name}")
         shutil.rmtree(unfinished, ignore_errors=True)
-        names = class_folders(Recover(), Classes(names=tuple(source.classes)))
+        classes = Classes(names=tuple(source.classes))
+        names = class_folders(Recover(), classes)
         for number, image in enumerate(source.read(np.arange(len(source)), 3)):
             file = unfinished / names[source.targets[number]] / f"{number:08d}.png"
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(encode(image, "png", 100))
+        class_list = ClassList(classes=classes, folders={name: index for index, name in enumerate(names)})
+        (unfinished / CLASS_LIST).write_bytes(class_list.pack())
         unfinished.rename(folder)

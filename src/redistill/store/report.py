@@ -1,6 +1,7 @@
 """What a finished student scored, and what is needed to use it. The API imports this before torch."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -71,7 +72,8 @@ class Report(BaseModel):
         return coverage_text(self.scored_classes, len(self.classes))
 
     def as_json(self) -> str:
-        return self.model_dump_json(indent=1, exclude=None if self.growth else {"growth"}) + "\n"
+        idle: Any = {"growth": {"new": {"unchecked"}}} if self.growth else {"growth"}
+        return self.model_dump_json(indent=1, exclude=idle) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "Report":
