@@ -16,6 +16,7 @@ from redistill.cli.main import main
 from redistill.cli.settings import load_plugins
 from redistill.comparison import tables
 from redistill.comparison.figures import difference
+from redistill.recipe.schema import Recipe
 from redistill.tools.run_folder import recipe_in
 
 GRID = ["--vary", "recover.method=random,herding", "train.lr=0.1,0.2", "--seeds", 2]
@@ -76,6 +77,19 @@ def test_a_grid_shares_its_stages_and_trains_nothing_the_second_time(cli, compar
     assert own == pytest.approx([row["stage_seconds"]["train"] for row in rows], abs=1e-3)
     of_sets = [row["stage_seconds"]["recover"] + row["stage_seconds"]["relabel"] for row in rows]
     assert shared == pytest.approx([of_sets[0], 0, of_sets[2], 0], abs=1e-3) and min(of_sets) > 0
+
+
+def test_a_table_from_a_release_with_fewer_keys_is_not_trained_again(cli, compare, monkeypatch):
+    command, settings = [*compare, "--seeds", 1, "--out", "table"], Recipe.settings
+
+    def without_newer_keys(*given, **named):
+        return {key: value for key, value in settings(*given, **named).items() if not key.endswith(".decay_norms")}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe, "settings", without_newer_keys)
+        cli(*command)
+    assert "0 stages will run, and 4 are done" in cli(*command, "--dry-run")
+    assert "[1/1] train for data.val_crop=0.5" in cli(*command, "--vary", "data.val_crop=auto,0.5")
 
 
 def test_killed_and_restarted_on_two_ranks_it_gives_the_same_table(cli, compare, tmp_path):

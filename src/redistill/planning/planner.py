@@ -7,11 +7,13 @@
 A task is found by its stage's identity, which does not depend on any folder.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from redistill.errors import RedistillError
 from redistill.jobs.job import Asked, Job, Products, Stage, Status, with_own_labels
 from redistill.jobs.order import ORDER, stages_before
 from redistill.planning.folders import check_places, with_folders
@@ -21,7 +23,7 @@ from redistill.recipe.schema import STAGES, Data, Recipe
 from redistill.runtime.console import notice
 from redistill.sources.split import Split
 from redistill.store.files import digest_of_json
-from redistill.store.manifest import REAL_IMAGES
+from redistill.store.manifest import MANIFEST, REAL_IMAGES, Spec, read_manifest
 from redistill.store.output import Output, other_owner
 
 _OTHER_IMAGES = (
@@ -83,6 +85,7 @@ class Planner:
         self.splits = splits or cache(Split)
         self._runtime_keys = runtime_keys
         self._tasks: dict[str, Task] = {}
+        self._specs_in = cache(_specs_in)
 
     def plan(
         self,
@@ -132,10 +135,15 @@ class Planner:
         self, stage: Stage, recipe: Recipe, inputs: Products, asked: Asked, pool: Path | None
     ) -> tuple[Task, Products]:
         """The one task that has this identity, and this recipe's products once that task has run."""
-        parts = [stage.spec(recipe, inputs).identity, recipe.settings(*self._runtime_keys)]
+        spec = stage.spec(recipe, inputs)
+        parts = [spec.identity, recipe.settings(*self._runtime_keys)]
         key = f"{stage.name}-{digest_of_json(parts + stage.scored_on(recipe, inputs))[:10]}"
         if key not in self._tasks:
-            self._tasks[key] = self._task(stage, recipe, inputs, asked, pool and pool / key)
+            run_dir = pool and pool / key
+            if run_dir and not run_dir.exists() and not self._runtime_keys:
+                older = (_moved(recipe, stage, folder) for folder in self._renamed(run_dir.parent, stage, spec))
+                run_dir = next((one.run_dir for one in older if stage.status(one, inputs, asked).is_current), run_dir)
+            self._tasks[key] = self._task(stage, recipe, inputs, asked, run_dir)
         task = self._tasks[key]
         made = task.outputs
         if task.recipe.teacher != recipe.teacher:  # An ensemble is part of the product, though squeeze trains none.
@@ -143,14 +151,19 @@ class Planner:
         product = {kind: value for kind, value in vars(made).items() if kind == STAGES[stage.name]}
         return task, replace(inputs, are_certain=inputs.are_certain and made.are_certain, **product)
 
+    def _renamed(self, pool: Path, stage: Stage, spec: Spec) -> Iterator[Path]:
+        """The pool's folders that hold this result under another identity, as a release with fewer keys made it."""
+        for folder, stored in self._specs_in(pool, stage.name).items():
+            if stored.lineage != spec.lineage and stored.extent == spec.extent and not stored.differences(spec):
+                yield folder
+
     def _task(self, stage: Stage, recipe: Recipe, inputs: Products, asked: Asked, run_dir: Path | None = None) -> Task:
         """In the recipe's own folder if the stage is done there, or if there is no other `run_dir` to run in."""
         status = stage.status(recipe, inputs, asked)
         if run_dir and (not status.is_current or self._runtime_keys):
             if status.differences and getattr(recipe, stage.name).dir:
                 notice(f"{status.output.folder} was made with other settings, so some rows get a folder in its place")
-            earlier = {name: recipe.folder(name) for name in stages_before(stage.name)}
-            recipe = with_folders(recipe, run_dir, dict.fromkeys(STAGES) | earlier)
+            recipe = _moved(recipe, stage, run_dir)
             status = stage.status(recipe, inputs, asked)
         output = status.output
         if status.is_current:
@@ -177,3 +190,19 @@ class Planner:
             raise output.refusal(differences, _OTHER_IMAGES)
         if not self.overwrite:
             raise output.refusal(differences)
+
+
+def _moved(recipe: Recipe, stage: Stage, run_dir: Path) -> Recipe:
+    """The recipe with this stage, and those after it, in another run folder."""
+    earlier = {name: recipe.folder(name) for name in stages_before(stage.name)}
+    return with_folders(recipe, run_dir, dict.fromkeys(STAGES) | earlier)
+
+
+def _specs_in(pool: Path, stage: str) -> dict[Path, Spec]:
+    """Of the stage's finished run folders. A damaged one is refused only if a recipe needs it."""
+    found = {}
+    for folder in sorted(pool.glob(f"{stage}-*")):
+        with suppress(RedistillError):
+            if manifest := read_manifest(folder / STAGES[stage] / MANIFEST):
+                found[folder] = manifest.spec
+    return found
