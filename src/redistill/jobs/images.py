@@ -175,7 +175,9 @@ class FolderImages(ImagesInfo):
         if self._left_out_classes:
             identity += f" of classes {sorted(self._recipe.recover.classes or ())}"
         if self._holds_out:
-            identity += f" less {self._split.settings.holdout} with seed {self._split.seed}"
+            identity += (
+                f" less {self._split.settings.holdout} with seed {self._split.seed}{self._split.groups.identity}"
+            )
         return identity
 
     @cached_property

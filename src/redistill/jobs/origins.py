@@ -1,7 +1,7 @@
 """Which real images a teacher or an image set was made from, and which validation images are among them.
 
-A manifest names the split: the whole set's fingerprint, the share held out, and the seed. The run folder also keeps a
-number for each training image in `splits/`, which still serves when those images have changed or gone.
+A manifest names the split: the whole set's fingerprint, the share held out, the seed, and any groups. The run folder
+also keeps a number for each training image in `splits/`, which still serves when those images have changed or gone.
 """
 
 import os
@@ -10,18 +10,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import torch
 
 from redistill.errors import RedistillError
+from redistill.sources.groups import find_groups
 from redistill.sources.memory import SPLITS
 from redistill.sources.source import Source
-from redistill.sources.split import Split, held_out_mask
+from redistill.sources.split import Split, held_out_mask, members_by_class
 from redistill.store.files import digest_of_json, load_checked, pack_checked, write_whole
 from redistill.store.manifest import MANIFEST, REAL_IMAGES, Spec, read_manifest
 
-_IDENTITY = re.compile(r"(\S+)(?: less (\S+))?(?: with seed (\d+))?")
+_IDENTITY = re.compile(r"(\S+)(?: less (\S+))?(?: with seed (\d+))?( grouped by \S+ as \S+)?")
 
 
 class Origin(NamedTuple):
@@ -31,9 +33,15 @@ class Origin(NamedTuple):
     seed: int
     folder: Path
     """Of what was made."""
+    grouping: str = ""
+    """`Groups.identity`: empty if each image was held out by itself."""
+
+    @property
+    def group_column(self) -> str | None:
+        return unquote(self.grouping.split()[2]) if self.grouping else None
 
     def record_in(self, run_dir: Path) -> Path:
-        name = digest_of_json([self.fingerprint, self.holdout, self.seed if self.holdout else None])
+        name = digest_of_json([self.fingerprint + self.grouping, self.holdout, self.seed if self.holdout else None])
         return run_dir / "splits" / f"{name}.safetensors"
 
 
@@ -41,7 +49,8 @@ def origins_of(spec: Spec, folder: Path) -> list[Origin]:
     """Empty for a stage that used no real images."""
     if (match := _IDENTITY.fullmatch(spec.inputs.get(REAL_IMAGES, ""))) is None:
         return []
-    return [Origin(match[1], float(match[2] or 0), int(match[3] or spec.settings.get("seed", 0)), folder)]
+    seed = int(match[3] or spec.settings.get("seed", 0))
+    return [Origin(match[1], float(match[2] or 0), seed, folder, match[4] or "")]
 
 
 def origin_of_weights(weights: str | None) -> list[Origin]:
@@ -95,6 +104,7 @@ def _contents(origin: Origin, split: Split, run_dir: Path) -> tuple[np.ndarray, 
             listed = getattr(split, name)
             if listed is not None and listed.fingerprint() == origin.fingerprint:
                 whole = listed.readable(True) if split.settings.skip_unreadable else listed
-                used = whole.subset(np.flatnonzero(~held_out_mask(whole, origin.holdout, origin.seed)))
+                groups = find_groups(listed, members_by_class(listed), origin.group_column).numbers
+                used = whole.subset(np.flatnonzero(~held_out_mask(whole, origin.holdout, origin.seed, groups)))
                 return used.contents(used.is_small), used.is_small
     return None

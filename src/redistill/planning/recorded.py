@@ -58,14 +58,17 @@ def with_recorded_split(
         changes["data.holdout"] = origin.holdout
     if origin.seed != recipe.split_seed:
         changes["data.split_seed"] = origin.seed
+    if origin.group_column != recipe.data.group_column and origin.grouping != split.groups.identity:
+        changes["data.group_column"] = origin.group_column
     if split.listed_val is not None and not recipe.data.always_hold_out:
         changes["data.always_hold_out"] = True
     if not changes:
         return recipe
     _refuse_contradictions(recipe, stated, changes, origin.folder)
-    notice(
-        f"the held-out images stay those that {origin.folder} was made without: {origin.holdout}, seed {origin.seed}"
-    )
+    draw = f"{origin.holdout}, seed {origin.seed}"
+    if "data.group_column" in changes:
+        draw += f", data.group_column {origin.group_column or 'null'}"
+    notice(f"the held-out images stay those that {origin.folder} was made without: {draw}")
     return changed(recipe, changes)
 
 
