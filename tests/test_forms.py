@@ -205,6 +205,7 @@ BAD_ARCHIVES = {
     "joined tar.gz": (lambda files: doubled(write_tar(Path("a.tgz"), files, "w:gz")), "joined by `cat`"),
     "cut tar.gz": (lambda files: cut(write_tar(Path("a.tar.gz"), files, "w:gz"), 9000), "cut short"),
     "tar.gz with a bad sum": (lambda files: flipped(write_tar(Path("a.tgz"), files, "w:gz"), -6), "damaged"),
+    "joined zips": (lambda files: doubled(write_zip(Path("a.zip"), files)), "joined by `cat`"),
     "empty file": (lambda files: cut(write_zip(Path("a.zip"), files), 0), "cut short"),
     "encrypted": (lambda files: encrypted(write_zip(Path("a.zip"), files)), "encrypted (at ant/000.png)"),
     "nested": (lambda files: write_zip(Path("a.zip"), files | {"dog.tar": b""}), "another archive, dog.tar"),
@@ -276,6 +277,9 @@ def test_webdataset_samples_must_be_whole_and_plain(data, tmp_path):
     assert len(opened(shard({"0.mask.png": b""}), label_column="age", image_column="png").readable(False)) == 1
     assert "shard.tar/1 has an image but no .cls" in refusal(shard({"1.png": image}), label_column="age")
     assert "shard.tar/1 has a label but no image" in refusal(shard({"1.cls": b"1"}), label_column="age")
+    with tarfile.open(shard({}), "a") as joined:
+        joined.add(data / "train/ant/001.png", "0.png")
+    assert "holds 0.png twice" in refusal(tmp_path / "shard.tar", label_column="age")
     numbers = {f"{n}.{kind}": part for n in (10, 2) for kind, part in [("png", image), ("cls", b"%d\n" % n)]}
     source = opened(write_tar(tmp_path / "numbers.tar", numbers))
     assert source.classes == ["2", "10"] and source.targets.tolist() == [1, 0]
@@ -323,7 +327,7 @@ def test_what_holds_no_labelled_images_is_refused(data, tmp_path):
         assert f"{location.name} has no class folders" in refusal(location)
     (tmp_path / "set.7z").touch()
     assert "kind of file that is not read" in refusal(tmp_path / "set.7z")
-    assert "nothing is there" in refusal(tmp_path / "absent.zip") and opened(tmp_path / "absent.zip", "val") is None
+    assert "data.train: absent.zip is not" in refusal("absent.zip") and opened("absent.zip", "val") is None
 
 
 CSV = "path,label\nant/000.png,ant\nbee/000.png,bee\nbee/001.png,bee\n"
@@ -357,6 +361,8 @@ def table(data, tmp_path):
         "path,ant,bee\nant/000.png,1.0,0.0\nbee/000.png,,1.00E+00\nbee/001.png,False,True",
         ',species,photo\n0,ant,ant/000.png\n1,"bee",bee/000.png\n2,bee,bee/001.png',
         CSV.replace("\nbee/001", "\npath,label\nbee/001"),
+        'note,path,label\n"two\nlines, ""one"" cell",ant/000.png,ant\n5" wide,bee/000.png,bee\n,bee/001.png,bee',
+        pytest.param(CSV.replace("label", "label,mask").replace(",ant", f",ant,{'7 ' * 99_000}"), id="a huge cell"),
     ],
 )
 def test_a_csv_as_spreadsheets_save_it(table, text):
@@ -386,6 +392,10 @@ def test_a_csv_as_spreadsheets_save_it(table, text):
         (CSV + "bee/002.png,bee, queen", "line 5 has more cells"),
         (CSV + "bee/001.png,ant", "line 5 calls bee/001.png ant"),
         (CSV.replace(",ant", ',"ant'), "unclosed quote"),
+        ('path\tlabel\tnote\nant/000.png\tant\t"big\nant/001.png\tant\t5"\nbee/000.png\tbee', "line 2 has an unclosed"),
+        ('note,path,label\n,ant/000.png,ant\n"big,ant/001.png,ant\n5",bee/000.png,bee', "line 3 has an unclosed"),
+        ('path,label,note\nant/000.png,ant,"big\nbee/000.png,bee,\n', "line 2 has an unclosed"),
+        ('path,label,note\nant/000.png,ant,"a\nb\nc"\n\nbee/404.png,bee,', "line 6 (bee/404.png)"),
         (CSV.replace("bee/", "C:\\photos\\bee\\"), "Windows drive"),
         ("photo,genus,age\nant/000.png,ant,3", "photo, genus, age. Set data.label_column"),
         ("a,b,label\nant/000.png,ant/001.png,ant", "Set data.image_column"),
@@ -414,13 +424,23 @@ def test_a_csvs_splits_numbers_and_encoding(table):
     assert opened(path).classes == ["2", "10"] and list(opened(path, "val").names) == ["bee/001.png"]
     accented = CSV.replace(",ant", ",émmet")
     assert opened(table(accented, "utf-16")).classes == ["bee", "émmet"]
+    assert opened(table("\ufeff" + accented, "utf-16-be")).classes == ["bee", "émmet"]
+    assert "set.csv" in refusal(table(accented, "utf-16-le"))
+    assert opened(table("path;label\nant/000.png;0,000\nbee/000.png;1,000\ncat/000.png;1")).classes == ["0", "1"]
     assert "CSV UTF-8" in refusal(table(accented, "cp1252"))
     assert len(opened(table(CSV + "bee/404.png,bee"), skip_unreadable=True).readable(skip=True)) == 3
 
 
 @pytest.mark.parametrize(
     "labels",
-    [("bear", "polar bear", "brown bear"), ("None", "dent", "?"), ("-1", "1", "1"), ("a, b", "a, c", "a, d")],
+    [
+        ("bear", "polar bear", "brown bear"),
+        ("None", "dent", "?"),
+        ("-1", "1", "1"),
+        ("a, b", "a, c", "a, d"),
+        ("1", "5", "1,000", "5,000", "1.000"),
+        ("$1", "$5", "$1,000", "$5,000"),
+    ],
 )
 def test_classes_that_only_look_like_tags_or_gaps_are_kept(table, labels):
     source = opened(table("path;label\n" + "".join(f"ant/00{n}.png;{label}\n" for n, label in enumerate(labels))))
@@ -461,6 +481,22 @@ def test_rows_with_no_label_are_left_out_and_counted_in_every_form(gap, data, tm
         assert len(source.classes) == 2 and source.targets.tolist() == [1, 0]
         np.testing.assert_array_equal(list(source.read(np.arange(2), 3)), pixels[::2])
         assert "left out 1 of the 3 images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gap", "others"), [("-1", ["0", "1"]), ("NA", ["AS", "EU"])])
+def test_a_gap_that_may_be_a_class_is_refused_until_the_recipe_says_which(table, gap, others, capsys):
+    def with_gaps(count):
+        rows = [
+            f"{folder}/00{n}.png,{label}"
+            for folder, label in zip(("ant", "bee"), others, strict=True)
+            for n in range(5)
+        ]
+        return table("\n".join(["path,label", *rows, *(f"cat/00{n}.png,{gap}" for n in range(count))]))
+
+    assert opened(with_gaps(2)).classes == others and "data.unlabelled=[]" in capsys.readouterr().err
+    assert f"4 rows labelled {gap}, beside {', '.join(others)}" in refusal(path := with_gaps(4))
+    assert opened(path, unlabelled=[]).classes == sorted([gap, *others])
+    assert opened(path, unlabelled=[gap]).classes == opened(path, listing=1).classes == others
 
 
 def flat(folder, prefix):
@@ -511,6 +547,82 @@ def test_a_hugging_face_image_folder(kind, data, tmp_path):
     assert_holds(opened(tmp_path / "set", "val"), data / "val")
 
 
+@pytest.mark.parametrize("name", ["metadata.parquet", "labels.parquet"])
+@pytest.mark.parametrize("index", [None, "file_name"])
+def test_a_parquet_table_with_names_in_its_index_and_a_binary_column(name, index, data, tmp_path):
+    files, labels = flat(data / "val", "")
+    frame = pd.DataFrame({"hash": b"\xff\0", "species": labels}, pd.Index(files, name=index))
+    frame.to_parquet(written(tmp_path / "set", files) / name)
+    assert_holds(opened(tmp_path / "set"), data / "val")
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("Test.csv", "Width,ClassId,Path", "16,{label},Test/{file}"),
+        ("GT-final_test.csv", "Filename;site;species", "{file};4;{label}"),
+        ("labels.csv", "path,label,split\nTrain/ant/000.png,ant,train", "Test/{file},{label},test"),
+    ],
+)
+def test_a_flat_test_folder_is_labelled_by_the_table_beside_it(name, header, row, data, tmp_path):
+    files, labels = flat(data / "val", "Test/")
+    root = written(tmp_path / "set", files | files_of(data / "train", "Train/") | flat(data / "val/", "Meta/")[0])
+    (root / "test_sites.csv").write_text("file,site\n0.png,ant\n1.png,4")
+    assert opened(root, "val") is None
+    rows = [row.format(file=file.removeprefix("Test/"), label=label) for file, label in zip(files, labels, strict=True)]
+    (root / name).write_text("\n".join([header, *rows]))
+    assert_holds(opened(root), data / "train")
+    assert_holds(opened(root, "val"), data / "val")
+
+
+@pytest.mark.parametrize("folder", [lambda n: f"images_part_{n // 8}/", lambda n: f"scans/{'abc'[n % 3]}/"])
+def test_one_table_for_the_images_of_several_folders(folder, data, tmp_path):
+    files, labels = flat(data / "val", "I_")
+    root = written(tmp_path / "set", {folder(n) + name: files[name] for n, name in enumerate(files)})
+    (root / "metadata.csv").write_text("image_id,dx\n" + "\n".join(f"I_{n},{dx}" for n, dx in enumerate(labels)))
+    assert_holds(opened(root / "metadata.csv"), data / "val")
+
+
+def test_lists_that_a_number_joins_name_the_folder_to_use(data, tmp_path):
+    root = written(tmp_path / "set", files_of(data / "val", "images/"))
+    assert f"Name the folder {root / 'images'} " in refusal(root)
+    (root / "train_test_split.txt").write_text("1 0\n2 1\n")
+    assert refusal(root).startswith(f"{root} only wraps a data set. Name the folder {root / 'images'} ")
+
+
+@pytest.mark.parametrize("masks", ["annotations/trimaps/", "SegmentationClass/", "1st_manual/"])
+@pytest.mark.parametrize("splits", [[""], ["train/", "val/"]])
+def test_images_and_their_masks_are_not_two_classes(masks, splits, data, tmp_path):
+    files, labels = flat(data / "val", "")
+    for split in splits:
+        written(tmp_path / "set" / split / "images", files)
+        written(tmp_path / "set" / split / masks, {name.replace(".", "_m."): b"" for name in files})
+    assert f"masks or other pictures of them in {masks.partition('/')[0]}" in refusal(tmp_path / "set")
+    (tmp_path / "set" / splits[0] / "labels.csv").write_text("\n".join(map("{},{}".format, files, labels)))
+    assert_holds(opened(tmp_path / "set"), data / "val")
+
+
+def test_what_class_folders_hold_besides_their_images_is_left_out_and_counted(data, tmp_path, capsys):
+    files = {name.replace("/", "/images/"): image for name, image in files_of(data / "val").items()}
+    others = {name.replace("/images/", "/masks/"): image for name, image in files.items()}
+    others |= files_of(data / "train/ant", "no_label/") | {"ant/images/000.CR2": b""}
+    root = written(tmp_path / "set", files | others)
+    assert_holds(opened(root), data / "val")
+    printed = capsys.readouterr().err
+    assert all(f"left out {count} images" in printed for count in (15, 14, 1)) and "data.unlabelled=[]" in printed
+    assert opened(root, unlabelled=[]).classes == [*CLASSES, "no_label"]
+
+    written(root, {"bee/images/scan.dcm": b"", "dog/1.jxl": b""})
+    assert "2 unreadable images" in refusal(root) and "DCM file" in refusal(root)
+    stored = opened(root, listing=1)
+    assert (stored.classes, len(stored)) == ([*CLASSES, "no_label"], 44) and "left out 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("classes", [["crooked_label", "no_label"], ["mask", "no_mask"], ["image", "table", "text"]])
+def test_classes_that_only_sound_like_masks_or_gaps_are_kept(classes, tmp_path):
+    assert opened(make_images(tmp_path / "set", 2, classes)).classes == classes
+
+
 def test_a_stray_table_does_not_replace_class_folders(tmp_path):
     folder = make_images(tmp_path / "set", 2, classes=["bad_part", "good_part"])
     for name in ("answers.csv", "metadata.csv"):
@@ -529,6 +641,12 @@ def test_a_folder_from_save_to_disk(data, tmp_path):
     assert_holds(opened(tmp_path / "my [set]"), data / "train")
     assert_holds(opened(tmp_path / "my [set]", "val"), data / "val")
     assert_holds(opened(tmp_path / "my [set]/val"), data / "val")
+    for name in ("train/data-00001-of-00002.arrow", "train/dataset_info.json", "train/state.json", "dataset_dict.json"):
+        damaged = shutil.copytree(tmp_path / "my [set]", tmp_path / name.replace("/", " ").replace(".", " "))
+        assert Path(name).name in refusal(cut(damaged / name, 20).parents[name.count("/")])
+        if name != "dataset_dict.json":
+            (damaged / name).unlink()
+            assert Path(name).name in refusal(damaged)
 
 
 @pytest.mark.parametrize("write", [as_parquet, partial(as_webdataset, label="json")])
@@ -716,3 +834,33 @@ def test_a_hub_data_set_of_several_parts_or_of_plain_files(hub, data, tmp_path):
     assert_holds(opened("hf://datasets/me/both@main/small", "val"), data / "val")
     assert_holds(opened("hf://datasets/me/both/large/test-*"), data / "val")
     assert_holds(opened("hf://datasets/me/plain/images"), data / "val")
+
+
+CARD = """---
+configs:
+- config_name: swapped
+  data_files: [{split: train, path: "data/test-*"}, {split: test, path: ["data/train-*"]}]
+- config_name: main
+  default: true
+  data_dir: data
+  data_files: [{split: train, path: "train-*"}, {split: validation, path: "**/test-*"}]
+- config_name: plain
+  data_files: [{split: train, path: "a/**"}, {split: test, path: "b/*/*.png"}]
+---
+"""
+
+
+def test_a_cards_configs_give_the_splits_on_the_hub_and_in_a_copy(hub, data, tmp_path):
+    as_parquet(data / "train", tmp_path / "copy/data")
+    as_parquet(data / "val", tmp_path / "copy/data", split="test")
+    as_parquet(data / "train", tmp_path / "copy/data", split="validation")
+    others = {"README.md": CARD.encode()} | files_of(data / "val", "a/") | files_of(data / "train/", "b/")
+    hub.add("me/set", files_of(written(tmp_path / "copy", others)))
+    for location in ("hf://datasets/me/set", tmp_path / "copy"):
+        assert_holds(opened(location), data / "train")
+        assert_holds(opened(location, "val"), data / "val")
+    assert_holds(opened("hf://datasets/me/set/swapped"), data / "val")
+    assert_holds(opened("hf://datasets/me/set/plain"), data / "val")
+    for old, new, cause in [("  default: true\n", "", "swapped, main, plain"), ("split: v", "spilt: v", "README.md")]:
+        (tmp_path / "copy/README.md").write_text(CARD.replace(old, new))
+        assert cause in refusal(tmp_path / "copy")

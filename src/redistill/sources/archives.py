@@ -150,6 +150,9 @@ def _zip_members(archive: Path, file: Any) -> Iterator[Member]:
         opened = zipfile.ZipFile(file, metadata_encoding="utf-8")  # macOS writes UTF-8 names without saying so.
     except UnicodeDecodeError:
         opened = zipfile.ZipFile(file)
+    start = min((info.header_offset for info in opened.infolist()), default=0)
+    if start > len(b"PK00"):  # Some programs begin a zip with that mark. Of several zips, zipfile reads only the last.
+        raise zipfile.BadZipFile(f"another zip ends at byte {start}, as if two were joined by `cat`")
     for info in opened.infolist():
         name = _inside(archive, info.filename.replace("\\", "/"))  # As PowerShell writes them.
         chunks = partial(_chunks, archive, name, partial(opened.open, info))

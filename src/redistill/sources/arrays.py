@@ -15,7 +15,8 @@ from redistill.recipe.schema import Data
 from redistill.sources.archives import unpacked
 from redistill.sources.cache import Facts, remembered, state_of
 from redistill.sources.decode import thumbnail_of, windowed, with_channels
-from redistill.sources.labels import choose_column, classes_of
+from redistill.sources.group_columns import is_candidate, numbered
+from redistill.sources.labels import choose_column, classes_of, reading_settings
 from redistill.sources.listing import split_in, without_split
 from redistill.sources.source import Parts, Source, is_quick_to_read
 from redistill.store.files import digest_of_json
@@ -26,9 +27,17 @@ _CLASS_NAMES = ("classes", "class_names", "label_names")
 class NpzSource(Source):
     """Maps the unpacked arrays, so that memory does not grow with the data set."""
 
-    def __init__(self, where: str, images: Path, labels: Path, names: Path | None) -> None:
-        survey = partial(_survey, where, images, labels, names)
-        tensors, self._notes = remembered("arrays", images, labels.name, state_of([images, labels]), survey)
+    def __init__(
+        self, where: str, images: Path, labels: Path, names: Path | None, groups: dict[str, Path], data: Data
+    ) -> None:
+        def survey() -> Facts:
+            tensors, notes = _survey(where, images, labels, names, data)
+            cells = ((name, _values(file).ravel().tolist()) for name, file in groups.items())
+            return tensors | numbered(cells, data), notes
+
+        settings = [labels.name, *reading_settings(data)]
+        tensors, self._notes = remembered("arrays", images, settings, state_of([images, labels]), survey)
+        self.group_columns = {name: tensors[name] for name in groups if name in tensors}
         super().__init__(where, self._notes["classes"], tensors["targets"])
         self._images = images
 
@@ -76,7 +85,9 @@ def npz_parts(path: Path, where: str, data: Data) -> Parts:
         image, label = (name and (without_split(name) or name) for name in (data.image_column, data.label_column))
         image = choose_column("image", image, list(columns), pixels, shown)
         label = choose_column("label", label, list(columns), others, shown)
-        return NpzSource(shown, columns[image], columns[label], names)
+        one_each = [name for name in others if math.prod(shapes[columns[name]]) == shapes[columns[image]][0]]
+        groups = {name: columns[name] for name in one_each if name != label and is_candidate(name, data)}
+        return NpzSource(shown, columns[image], columns[label], names, groups, data)
 
     with_images = [split for split, columns in splits.items() if any(len(shapes[f]) > 2 for f in columns.values())]
     if not with_images:
@@ -141,7 +152,7 @@ def _eight_bit(pixels: np.ndarray, white: int) -> np.ndarray:
     return np.array(pixels, np.uint8, order="C")
 
 
-def _survey(where: str, images_file: Path, labels_file: Path, names: Path | None) -> Facts:
+def _survey(where: str, images_file: Path, labels_file: Path, names: Path | None, data: Data) -> Facts:
     images, labels = _channels_last(images_file, where), _values(labels_file)
     if len(labels) != len(images):
         raise RedistillError(
@@ -149,7 +160,7 @@ def _survey(where: str, images_file: Path, labels_file: Path, names: Path | None
             "Set data.label_column."
         )
     class_names = [] if names is None else [str(name) for name in _values(names).ravel().tolist()]
-    classes, targets = classes_of(labels.tolist(), where, class_names)
+    classes, targets = classes_of(labels.tolist(), where, data, class_names)
     white = _white(images, where)
     contents = xxhash.xxh3_64()
     for start in range(0, len(images), 256):

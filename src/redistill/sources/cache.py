@@ -12,7 +12,7 @@ import torch
 from redistill.errors import RedistillError
 from redistill.store.files import digest_of_json, load_checked, locked, pack_checked, write_whole
 
-_VERSION = 3  # Raise it when the same files would give another entry.
+_VERSION = 4  # Raise it when the same files would give another entry.
 _WAIT_SECONDS = 24 * 3600  # Every rank comes here, and one of them does the work.
 
 Facts = tuple[dict[str, torch.Tensor], dict[str, Any]]

@@ -39,7 +39,9 @@ def _parquet_rows(path: Path) -> list[dict[str, Any]]:
         frame = pd.read_parquet(path, dtype_backend="pyarrow")
     except (ValueError, OSError) as error:
         raise RedistillError(f"{path} is cut short or damaged: {error!s:.120}. Copy it again.") from None
-    return frame.to_dict("records")
+    if frame.index.name is not None or not pd.api.types.is_numeric_dtype(frame.index):  # It may hold the file names.
+        frame = frame.reset_index(allow_duplicates=True)
+    return frame.loc[:, ~frame.columns.duplicated()].to_dict("records")
 
 
 def _json_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -51,7 +53,11 @@ def _json_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, An
 
 
 def _from_records(rows: dict[int, dict[str, Any]]) -> pd.DataFrame:
-    texts = [{str(key): str(cell).strip() for key, cell in row.items() if cell is not None} for row in rows.values()]
+    """Binary cells, such as thumbnails, are left out."""
+    texts = [
+        {str(key): str(cell).strip() for key, cell in row.items() if not isinstance(cell, bytes | dict | None)}
+        for row in rows.values()
+    ]
     return pd.DataFrame(texts, list(rows)).dropna(how="all").fillna("")
 
 
@@ -83,6 +89,7 @@ def _separated(path: Path, lines: list[str]) -> pd.DataFrame:
             f"{path} has no row with an image's path and a label, such as `photos/1.jpg,cat`, nor with the name of "
             f"an image in {path.parent.absolute()}. Cells may be separated by commas, semicolons, tabs or bars."
         )
+    _refuse_stray_quotes(path, lines, separator, cells[paths], names_image)
     # Above the data there may be a title and notes, as well as the header.
     filled = (top != "").sum(axis=1)
     above = top[(top.index < first) & (filled >= min(2, filled[top.index >= first].max()))]
@@ -99,6 +106,22 @@ def _separated(path: Path, lines: list[str]) -> pd.DataFrame:
         )
     # A column with no name, such as pandas' row numbers, is left out.
     return pd.DataFrame({name: cells[header.index(name)] for name in header if name})
+
+
+def _refuse_stray_quotes(
+    path: Path, lines: list[str], separator: str, paths: "pd.Series[str]", names_image: Callable[[str], bool]
+) -> None:
+    """A quoted cell may span lines. But if one of those is a row that names another image, the quote was a stray."""
+    starts = paths.index.tolist()
+    for start, end in zip(starts, [*starts[1:], len(lines) + 1], strict=True):
+        unquoted = [line.replace('"', "") for line in lines[start - 1 : end - 1]] if end > start + 1 else []
+        for _, row in _split(unquoted, separator):
+            name = row[paths.name] if len(row) > max(1, paths.name) else ""
+            if names_image(name) and name != paths[start].replace('"', ""):
+                raise RedistillError(
+                    f"{path}, line {start} has an unclosed quote, which would make one cell of it and the rows below, "
+                    f"{name} among them. Remove the quote, or quote the whole cell and double the quotes in it."
+                )
 
 
 def _image_test(cells: list[str], table: Path) -> Callable[[str], bool]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from redistill.errors import RedistillError, listed
+from redistill.recipe.schema import Data
 from redistill.sources.decode import Unreadable, decode, read_shape
 from redistill.sources.listing import Listing, list_folder
 from redistill.sources.source import EncodedSource, number_of
@@ -26,6 +27,7 @@ class FilesSource(EncodedSource):
     def __init__(self, where: str, base: Path, listing: Listing) -> None:
         super().__init__(where, listing)
         self._base = str(base)
+        self.group_columns = listing.group_columns
 
     def path(self, position: int) -> str:
         return os.path.join(self._base, self.names[position])
@@ -69,8 +71,8 @@ def _stat(path: str) -> tuple[int, int, int]:
 
 
 class FolderSource(FilesSource):
-    def __init__(self, root: Path) -> None:
-        super().__init__(str(root), root, list_folder(root))
+    def __init__(self, root: Path, data: Data | None = None) -> None:
+        super().__init__(str(root), root, list_folder(root, data))
         self.root = root
         self._expected: torch.Tensor | None = None
 

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from redistill.errors import RedistillError
+from redistill.recipe.schema import Data
 from redistill.sources.decode import from_pillow, is_deep, with_channels
 from redistill.sources.labels import plain_labels
 from redistill.sources.source import Source
@@ -22,10 +23,10 @@ _MOST_CLASSES = 1_000_000
 
 
 class ForeignSource(Source):
-    """The arguments are `register_dataset`'s."""
+    """The arguments but `data` are `register_dataset`'s."""
 
     def __init__(
-        self, where: str, dataset: Any, loader_class: Any, dims: Sequence[int | None] | None, classes: Any
+        self, where: str, dataset: Any, loader_class: Any, dims: Sequence[int | None] | None, classes: Any, data: Data
     ) -> None:
         self.where, self._loader_class, self._dims = where, loader_class, dims and tuple(dims)
         self._dataset = dataset if hasattr(dataset, "__getitem__") and not isinstance(dataset, type) else dataset()
@@ -33,7 +34,9 @@ class ForeignSource(Source):
             raise RedistillError(f"{self.where} must be a map-style data set, with a length and at least one sample")
         given, contents = self._scan()
         names = list(map(str, classes or getattr(self._dataset, "classes", None) or ()))
-        labels: list[Any] = plain_labels(given, self.where, names)
+        labels: list[Any] = plain_labels(given, self.where, data, names)
+        if -1 in labels:  # As a class, it cannot be an index.
+            labels = [None if label is None else str(label) for label in labels]
         known = set(labels) - {None}
         if all(isinstance(label, str) for label in known):
             names = names or sorted(known)

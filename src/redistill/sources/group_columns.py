@@ -8,7 +8,7 @@ import torch
 
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
-from redistill.sources.labels import is_blank, plain_name
+from redistill.sources.labels import chosen_group_column, is_blank, plain_name
 
 GROUP_WORDS = (
     *("patient", "participant", "subject", "person", "individual", "donor", "animal", "user", "signer", "writer"),
@@ -18,7 +18,7 @@ GROUP_WORDS = (
 """Wider groups come first."""
 _ALWAYS_GROUPS = {"patient", "participant", "video"}
 _NAME = re.compile(
-    rf"(?:original|source|anon)?({'|'.join(GROUP_WORDS)})s?((?:instance)?u{{0,2}}id|no|nr|num|number|name|code|key|index)?"
+    rf"(?:original|source|anon)?({'|'.join(GROUP_WORDS)})s?((?:instance)?u{{0,2}}id|no|nr|num|number|name|code|key|index)?s?"
 )
 _FEWEST_IDS = 10  # A bare `group` or `scene` with fewer values holds a kind, such as `control` or `indoor`.
 
@@ -26,12 +26,8 @@ GroupColumns = dict[str, torch.Tensor]
 """By column, int64 [images]: a number for each group, or -1 where the cell is blank."""
 
 
-def chosen_column(data: Data) -> str | None:
-    return None if data.group_column == "auto" else data.group_column
-
-
 def is_candidate(column: str, data: Data) -> bool:
-    if chosen := chosen_column(data):
+    if chosen := chosen_group_column(data):
         return plain_name(column) == plain_name(chosen)
     return _NAME.fullmatch(plain_name(column)) is not None
 
@@ -39,7 +35,7 @@ def is_candidate(column: str, data: Data) -> bool:
 def candidates(columns: Sequence[str], data: Data, where: object) -> list[str]:
     """The column that the recipe chose, or those with a usual name."""
     found = [column for column in columns if is_candidate(column, data)]
-    if (chosen := chosen_column(data)) and not found:
+    if (chosen := chosen_group_column(data)) and not found:
         raise RedistillError(
             f"{where} has no column {chosen!r}. Its columns are {listed(list(columns), 30)}. Set data.group_column."
         )
@@ -59,6 +55,12 @@ def numbered(columns: Iterable[tuple[str, Iterable[Any]]], data: Data) -> GroupC
         ids = {text: text.casefold().removesuffix(".0") for text in dict.fromkeys(texts) if not is_blank(text)}
         numbers = {name: number for number, name in enumerate(dict.fromkeys(ids.values())) if name != "unknown"}
         match = _NAME.fullmatch(plain_name(column))
-        if chosen_column(data) or not match or match[2] or match[1] in _ALWAYS_GROUPS or len(numbers) >= _FEWEST_IDS:
+        if (
+            chosen_group_column(data)
+            or not match
+            or match[2]
+            or match[1] in _ALWAYS_GROUPS
+            or len(numbers) >= _FEWEST_IDS
+        ):
             found[column] = torch.tensor([numbers.get(ids.get(text, ""), -1) for text in texts], dtype=torch.int64)
     return found

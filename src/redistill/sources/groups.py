@@ -42,9 +42,9 @@ def find_groups(source: Source, classes: list[np.ndarray], column: str | None) -
     state = digest_of_json([source.fingerprint(), source.pixel_sample, cells])
     tensors, notes = remembered("groups", Path(source.where), column, state, lambda: _find(source, classes, column))
     reason = f"data.group_column is {column}: {notes['reason']}"
-    if not notes["digest"]:
+    if not notes["identity"]:
         return Groups(reason=reason)
-    return Groups(tensors["numbers"].numpy(), f" grouped by {quote(column, safe='')} as {notes['digest']}", reason)
+    return Groups(tensors["numbers"].numpy(), f" grouped by {quote(column, safe='')} as {notes['identity']}", reason)
 
 
 def _find(source: Source, classes: list[np.ndarray], column: str) -> Facts:
@@ -70,7 +70,7 @@ def _find(source: Source, classes: list[np.ndarray], column: str) -> Facts:
     reason = "; ".join(reasons) or "no images share a patient or a video, and none are near copies"
     numbers = np.zeros(int(source.positions.max()) + 1, np.int64)
     numbers[source.positions.numpy()] = groups
-    notes = {"reason": reason, "digest": "" if groups is alone else digest(numbers.tobytes())}
+    notes = {"reason": reason, "identity": "" if groups is alone else digest(numbers.tobytes())}
     return {"numbers": torch.from_numpy(numbers)}, notes
 
 

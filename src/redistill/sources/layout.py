@@ -4,23 +4,25 @@ from itertools import islice
 from pathlib import Path
 
 from redistill.errors import RedistillError, listed
-from redistill.sources.labels import Unlabelled
 from redistill.sources.listing import (
-    LAYOUT,
     SPLIT_NAMES,
+    STORAGE_WORDS,
     TRAIN_NAMES,
     VAL_NAMES,
     annotations,
     entries,
+    image_files,
     image_folders,
     is_junk,
+    is_named_for_images,
+    is_named_for_masks,
     ranked,
     split_in,
     without_split,
     words,
 )
 
-_STORAGE_WORDS = {"image", "images", "img", "imgs", "photos", "data", "part", "jpg", "jpeg", "png", *SPLIT_NAMES}
+_MOST_FOLDERS_OF_A_DOWNLOAD = 10
 _LABEL_WORDS = {"metadata", "labels", "label", "annotations", "classes"}
 
 
@@ -65,34 +67,58 @@ def split_folders(root: Path) -> list[str]:
 def has_class_folders(root: Path) -> bool:
     """Whether its folders, or its splits' folders, give the classes. If not, a table may."""
     if splits := split_folders(root):
-        return any(len(_first_two(root / split)) > 1 for split in splits)
-    return bool(annotations(root)) or (len(_first_two(root)) > 1 and not (_only_store(root) or _train_with_twin(root)))
+        return any(len(_first_two(root / split)) > 1 and not masks_in(root / split) for split in splits)
+    if annotations(root):
+        return True
+    return len(_first_two(root)) > 1 and not (_only_store(root) or _train_with_twin(root) or masks_in(root))
+
+
+def masks_in(root: Path) -> tuple[str, str] | None:
+    """A folder such as `images`, and one beside it that has a mask or some other picture of each of those images."""
+    names = entries(root).folders
+    if len(names) > _MOST_FOLDERS_OF_A_DOWNLOAD or not any(map(is_named_for_images, names)):
+        return None
+    folders = list(image_folders(root))
+    for images in filter(is_named_for_images, folders):
+        stems = [Path(name).stem for name in islice(image_files(root / images), 20)]
+        for other in (name for name in folders if not is_named_for_images(name)):
+            theirs = tuple(Path(name).stem for name in image_files(root / other))
+            # Every class may number its files from 0, and `image` is a class beside `table` and `text`.
+            is_paired = words(images) != ["image"] and all(
+                any(name.startswith(stem) for name in theirs) for stem in stems
+            )
+            if is_paired or is_named_for_masks(other):
+                return images, other
+    return None
 
 
 def _only_store(root: Path) -> bool:
     """`images` and `train_data` only store images, and so do `skin_part_1` and `skin_part_2`. `bad_part` is a class."""
     first = words(next(image_folders(root)))
     names = map(words, image_folders(root))
-    if first and _STORAGE_WORDS.issuperset(first):
-        return all(name and _STORAGE_WORDS.issuperset(name) for name in names)
-    return bool(_STORAGE_WORDS.intersection(first)) and all(name == first for name in names)
+    if first and STORAGE_WORDS.issuperset(first):
+        return all(name and STORAGE_WORDS.issuperset(name) for name in names)
+    return bool(STORAGE_WORDS.intersection(first)) and all(name == first for name in names)
 
 
-def require_labels(root: Path, split: str) -> None:
-    """Refuse if the folder `split` does not say which class its images have, as a competition's test folder."""
+def is_labelled(root: Path, split: str) -> bool:
+    """Whether the folder `split` says which class its images have. A competition's test folder does not."""
     classes = _first_two(root / split)
     if len(classes) > 1 or annotations(root / split):
-        return
+        return True
     # A lone folder, such as `images` or `unknown`, is a class only if training has it too.
     trains = ranked(entries(root).folders, TRAIN_NAMES)
-    if not classes or (trains and classes[0] not in entries(root / trains[0]).folders):
-        raise Unlabelled(f"{root / split} has no class folders with images in them. {LAYOUT.format(root / split)}")
+    return bool(classes) and (not trains or classes[0] in entries(root / trains[0]).folders)
+
+
+def tables_in(folder: Path) -> list[Path]:
+    names = (name for name in entries(folder).others if is_table(name) and not is_junk(name))
+    return [folder / name for name in names if "submission" not in name.lower()]
 
 
 def label_tables(folder: Path) -> dict[str, Path]:
     """The folder's tables of labels, by the name of their split. One that names no split is for training."""
-    files = [name for name in entries(folder).others if is_table(name) and not is_junk(name)]
-    files = [name for name in files if "submission" not in name.lower()]
+    files = [path.name for path in tables_in(folder)]
     files = [name for name in files if not name.lower().endswith(".txt")] or list(filter(split_in, files))
     tables = {Path(name).stem: folder / name for name in files if split_in(name)}
     if ranked(tables, TRAIN_NAMES):

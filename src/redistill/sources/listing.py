@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -12,18 +13,26 @@ import numpy as np
 import torch
 
 from redistill.errors import RedistillError, listed
+from redistill.recipe.schema import Data
 from redistill.recipe.stored import SAVED_NAME, has_our_header, is_run_folder
-from redistill.sources.decode import EXTENSIONS, OTHER_EXTENSIONS
+from redistill.runtime.console import notice
+from redistill.sources.cache import Facts
+from redistill.sources.decode import EXTENSIONS, OTHER_EXTENSIONS, has_unread_format
+from redistill.sources.labels import unlabelled_names
 from redistill.store.catalog import Names
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")
 """In order of preference."""
 SPLIT_NAMES = TRAIN_NAMES + VAL_NAMES
+SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 IMAGE_EXTENSIONS = EXTENSIONS | OTHER_EXTENSIONS
 """With those of formats that are refused, so that no image is passed over in silence."""
 LAYOUT = "Put each class in a folder of its own:\n  {0}/cat/1.jpg\n  {0}/cat/2.jpg\n  {0}/dog/1.jpg"
+_IMAGES_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
+STORAGE_WORDS = {*_IMAGES_WORDS, "photos", "data", "part", "jpg", "jpeg", "png", *SPLIT_NAMES}
+_MASK_WORDS = {"mask", "trimap", "segmentation", "annotation", "label", "gt", "groundtruth", "truth", "depth"}
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 
@@ -54,6 +63,20 @@ class Listing(NamedTuple):
     """Paths below the folder, with `/`."""
     targets: torch.Tensor
     """int64 [images]: positions in `classes`, or -1 for no label."""
+    group_columns: Mapping[str, torch.Tensor] = {}
+    """See `Source.group_columns`."""
+
+    def facts(self) -> Facts:
+        """For the cache."""
+        groups = {f"group {number}": ids for number, ids in enumerate(self.group_columns.values())}
+        notes = {"classes": self.classes, "groups": list(self.group_columns)}
+        return {"names": self.names.text, "targets": self.targets, **groups}, notes
+
+    @classmethod
+    def from_facts(cls, facts: Facts) -> "Listing":
+        tensors, notes = facts
+        groups = {name: tensors[f"group {number}"] for number, name in enumerate(notes["groups"])}
+        return cls(notes["classes"], Names.from_text(tensors["names"]), tensors["targets"], groups)
 
 
 class Entries(NamedTuple):
@@ -70,6 +93,19 @@ def is_junk(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+
+
+def is_common_image(name: str) -> bool:
+    """Of several files of one photo, such as a raw one and a JPEG, this is the one to read."""
+    return name.rpartition(".")[2].lower() in EXTENSIONS
+
+
+def is_named_for_masks(folder: str) -> bool:
+    return any(word.removesuffix("s") in _MASK_WORDS for word in words(folder))
+
+
+def is_named_for_images(folder: str) -> bool:
+    return STORAGE_WORDS.issuperset(words(folder)) and not _IMAGES_WORDS.isdisjoint(words(folder))
 
 
 def entries(folder: Path) -> Entries:
@@ -127,20 +163,32 @@ def image_files(root: Path) -> Iterator[str]:
         yield from (f"{below}/{file}" if below else file for file in files)
 
 
-def list_folder(root: Path) -> Listing:
+def list_folder(root: Path, data: Data | None = None) -> Listing:
+    """Without `data`, as for distilled images, every folder is a class, whatever its name."""
     if not os.path.isdir(root):
         raise RedistillError(f"{root} is not a folder. {LAYOUT.format(root)}")
     if table := annotations(root):
         return _list_annotated(root, table)
-    counts: dict[str, int] = {}
+    folders = entries(root).folders
+    unlabelled = unlabelled_names(folders, data) if data else set()
+    counts: Counter[str] = Counter()
+    left_out: Counter[str] = Counter()
 
     def names() -> Iterator[str]:
-        for folder in entries(root).folders:
-            if found := sorted(walk(root, folder)):
-                counts[folder] = sum(len(files) for _, files in found)
-                yield from (f"{below}/{file}" for below, files in found for file in files)
+        for folder in folders:
+            found = dict(sorted(walk(root, folder)))
+            for below, files in found.items():
+                kept, why = _used_files(below, found, data.listing if data else 2)
+                if folder in unlabelled:
+                    kept, why = [], f"those in {folder} have no label. If it is a class, set data.unlabelled=[]"
+                left_out[why] += len(files) - len(kept)
+                counts[folder] += len(kept)
+                yield from (f"{below}/{file}" for file in kept)
 
     packed = Names.of(names())
+    counts = +counts
+    for why, count in (+left_out).items():
+        notice(f"left out {count:,} images of {root}: {why}")
     if not counts:
         raise RedistillError(f"{root} has no class folders with images in them. {LAYOUT.format(root)}")
     if all(name.lower() in SPLIT_NAMES for name in counts) and packed[0].count("/") > 1:
@@ -148,6 +196,24 @@ def list_folder(root: Path) -> Listing:
             f"{root} holds splits ({', '.join(counts)}), not classes. Name one, such as {root}/{min(counts)}."
         )
     return Listing(list(counts), packed, torch.from_numpy(np.repeat(np.arange(len(counts)), list(counts.values()))))
+
+
+def _used_files(below: str, found: dict[str, list[str]], version: int) -> tuple[list[str], str]:
+    """The images of one folder in a class that are used, and why any others are not. `found` has all of its folders."""
+    files, parts = found[below], below.split("/")
+    if version == 1:
+        return list(filter(is_common_image, files)), "data.listing=1, which this run began with, omits their formats"
+    for depth in (depth for depth in range(1, len(parts)) if is_named_for_masks(parts[depth])):
+        others = (other.split("/") for other in found)
+        if any(
+            other[:depth] == parts[:depth] and is_named_for_images("".join(other[depth : depth + 1]))
+            for other in others
+        ):
+            return [], f"they are the masks in each class's folder {parts[depth]}"
+    unread = set(filter(has_unread_format, files))
+    stems = {file.rpartition(".")[0] for file in files if file not in unread} if unread else set()
+    kept = [file for file in files if file not in unread or file.rpartition(".")[0] not in stems]
+    return kept, "each has a copy in a format that is read"
 
 
 def annotations(root: Path) -> Path | None:

@@ -3,7 +3,8 @@
 Images are compared as 8 x 8 thumbnails. A distance is measured as a share of the images' own contrast, or of the usual
 distance within their class if that is less. So a class of look-alikes, such as scans of one organ, has no copies.
 
-Every distance is a whole number that float32 holds exactly, so all machines find the same groups.
+Every distance is a whole number that float32 holds exactly, so all machines find the same groups. A stored run
+records their digest, so a change to these rules needs a new version of `data.listing`.
 """
 
 from collections.abc import Iterator, Sequence

@@ -14,9 +14,9 @@ from redistill.recipe.schema import Data
 from redistill.runtime.console import say
 from redistill.sources.archives import check_unpacked_size
 from redistill.sources.cache import made_once, state_of
+from redistill.sources.labels import reading_settings
 from redistill.sources.listing import Listing
 from redistill.sources.source import EncodedSource
-from redistill.store.catalog import Names
 from redistill.store.files import load_checked, pack_checked
 
 Place = tuple[int, int, int, bool]
@@ -43,17 +43,18 @@ class PackedSource(EncodedSource):
                     return shard, offset, copied.tell() - offset, True
 
                 listing, places = read(files, where, data, copy)
-            index = {"names": listing.names.text, "targets": listing.targets, "places": torch.tensor(places)}
-            (folder / "index.safetensors").write_bytes(pack_checked(index, {"classes": listing.classes}))
+            index, notes = listing.facts()
+            (folder / "index.safetensors").write_bytes(pack_checked(index | {"places": torch.tensor(places)}, notes))
 
-        self._folder = made_once("indexes", files, [data.image_column, data.label_column], make)
+        self._folder = made_once("indexes", files, reading_settings(data), make)
         loaded = load_checked((self._folder / "index.safetensors").read_bytes())
         if loaded is None:
             raise RedistillError(f"the cache's index of {where} is damaged. Delete {self._folder}.")
-        index, notes = loaded
-        super().__init__(where, Listing(notes["classes"], Names.from_text(index["names"]), index["targets"]))
+        listing = Listing.from_facts(loaded)
+        super().__init__(where, listing)
+        self.group_columns = listing.group_columns
         self._files = list(files)
-        self._places = index["places"]
+        self._places = loaded[0]["places"]
 
     def path(self, position: int) -> str:
         return f"{self._files[self._places.numpy()[position, 0]]}/{self.names[position]}"

@@ -15,7 +15,7 @@ from redistill.runtime.console import say
 from redistill.sources.archives import SUFFIXES
 from redistill.sources.foreign import ForeignSource
 from redistill.sources.locations import open_location
-from redistill.sources.source import ArraySource, Parts, Source
+from redistill.sources.source import ArraySource, Source
 from redistill.store.files import locked
 
 
@@ -46,7 +46,7 @@ DOWNLOADS = {
 EMBEDDED = "fashion-mnist-subset"
 _TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
 PUBLIC_NAMES = (*_TORCHVISION, *DOWNLOADS)
-_REGISTERED: dict[str, Parts] = {}
+_REGISTERED: dict[str, dict[str, Callable[[Data], Source]]] = {}
 
 
 def register_dataset(
@@ -80,7 +80,7 @@ def open_named(data: Data, split: str) -> Source | None:
     """The `train` or `val` split of `data.name`."""
     assert data.name is not None
     if parts := _REGISTERED.get(data.name):
-        return parts[split]().labelled() if split in parts else None
+        return parts[split](data).labelled() if split in parts else None
     if data.name == EMBEDDED:
         with np.load(Path(__file__).parent / "embedded" / "fashion-mnist-subset.npz") as file:
             return ArraySource(

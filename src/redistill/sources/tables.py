@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PureWindowsPath
@@ -15,9 +16,17 @@ import pandas as pd
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
 from redistill.sources.cells import path_columns, read_cells
-from redistill.sources.folder import FilesSource
-from redistill.sources.labels import Unlabelled, choose_column, classes_in_column, classes_of, is_usual, plain_name
-from redistill.sources.listing import SPLIT_NAMES, TRAIN_NAMES, Listing, split_in
+from redistill.sources.group_columns import GroupColumns, candidates, is_candidate, numbered
+from redistill.sources.labels import (
+    Unlabelled,
+    choose_column,
+    chosen_group_column,
+    classes_in_column,
+    classes_of,
+    is_usual,
+    plain_name,
+)
+from redistill.sources.listing import SPLIT_NAMES, SPLIT_SYNONYMS, TRAIN_NAMES, Listing, split_in
 from redistill.sources.table_paths import find_files
 from redistill.store.catalog import Names
 
@@ -27,7 +36,9 @@ _MAYBE_SPLIT_COLUMNS = {"set", "subset", "dataset", "phase"}
 _SPLIT_FLAG = re.compile(r"(?:is(train|valid)(?:ing)?|(?:is)?(val|validation|test))(?:set|image)?")
 _NOTES = {"note", "notes", "remark", "remarks", "comment", "comments"}
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_THOUSAND = re.compile(r"-?[1-9]\d{0,2}[.,]000")
+"""1,000 may be one or a thousand, so it stays text, unless its column has a number such as 0,000, with decimals."""
+_NO_THOUSAND = r"-?(?:0|\d{4,})[.,]000"
 
 
 class Table:
@@ -43,7 +54,9 @@ class Table:
             raise Unlabelled(f"{path} has no column {listed(like.labels)}. Add it, or use another table.")
         paths = path_columns(self.cells, path)
         self._image = choose_column("image", data.image_column, names, paths, str(path))
+        self._groups = candidates(names, data, path)
         others = [name for name in names if name not in (*paths, self._image)]
+        others = [name for name in others if not (chosen_group_column(data) and name in self._groups)]
         split_column, self._splits = self._find_splits(others)
         others = [name for name in others if name != split_column and plain_name(name) not in _NOTES]
         # One column of labels, or several of 0 and 1. Two such beside others may be attributes.
@@ -94,15 +107,15 @@ class Table:
                         f"{self.path}, line {(column == cell).idxmax()} has {problem}. Make it train, val or test."
                     )
             values |= {cell: cell for cell in named if values[cell] not in SPLIT_NAMES}  # `PublicTest` is two words.
-            return name, column.map({cell: _SYNONYMS.get(value, value) for cell, value in values.items()})
+            return name, column.map({cell: SPLIT_SYNONYMS.get(value, value) for cell, value in values.items()})
         return None, pd.Series("", self.cells.index)
 
-    def open(self, split: str | None) -> FilesSource:
+    def listing(self, split: str | None) -> Listing:
         """The rows of `split`, or all of them."""
         where = f"{self.path} ({split})" if split else str(self.path)
         rows = self._splits.notna() if split is None else self._splits == split
         if len(self.labels) > 1:
-            classes, targets = classes_of(self._one_hot(rows), where, self.labels)
+            classes, targets = classes_of(self._one_hot(rows), where, self._data, self.labels)
         else:
             column = self.cells[self.labels[0]][rows]
             if (odd := column[column.str.contains(r"[\x00-\x1f]")]).size:
@@ -110,7 +123,9 @@ class Table:
                     f"{self.path}, line {odd.index[0]} has a line break or control character in its label, "
                     f"{odd.iloc[0]!r:.60}. Remove it, or look for an unclosed quote."
                 )
-            classes, targets = classes_in_column(self.labels[0], list(map(cache(_label), column)), where, self._data)
+            has_decimals = self._data.listing == 1 or self.cells[self.labels[0]].str.fullmatch(_NO_THOUSAND).any()
+            label = cache(lambda text: text if _THOUSAND.fullmatch(text) and not has_decimals else _label(text))
+            classes, targets = classes_in_column(self.labels[0], list(map(label, column)), where, self._data)
         if not classes:
             raise Unlabelled(f"{where} has no labels. Fill them in, or set data.label_column.")
         written = self.cells[self._image][rows]
@@ -130,12 +145,15 @@ class Table:
                 )
         if missing:
             base = self.path.parent.absolute()
-            remedy = f"Paths are relative to {base}, or all to one folder in it. Mend them, or put the files there"
+            remedy = f"Paths are relative to {base}, or to the folders in it. Mend them, or put the files there"
             if PureWindowsPath(missing[0].partition("(")[2]).drive:
                 remedy = f"That is a path on a Windows drive. Make the paths relative to {base}"
             raise RedistillError(f"{self.path} has rows with no file: {listed(missing)}. {remedy}.")
         _refuse_two_spellings(self.path, label_of)
-        return FilesSource(where, self.path.parent, Listing(classes, Names.of(names), targets))
+        groups = numbered(
+            ((name, self.cells[name][rows]) for name in self._groups if name not in self.labels), self._data
+        )
+        return Listing(classes, Names.of(names), targets, groups)
 
     def _marks(self, column: str) -> "pd.Series[float]":
         """1 or 0 for each cell that says yes or no, and NaN for any other. A blank says no."""
@@ -156,6 +174,34 @@ class Table:
                 "one class. Mark one in each row, or set data.label_column to one column."
             )
         return ((marks.to_numpy().argmax(1) + 1) * counts - 1).astype(int).tolist()
+
+
+def column_of_classes(path: Path, classes: Collection[str], data: Data) -> str | None:
+    """The one column whose values are the names of these class folders, or most are if it has a usual name."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"^0+(?=\d+$)", "", str(_label(name)))
+
+    known, cells = set(map(plain, classes)), read_cells(path)
+    values = {name: set(map(plain, cells[name].unique())) - {""} for name in cells}
+    shared = {name: len(values[name] & known) for name in cells}
+    usual = [
+        name for name in cells if is_usual("label", name) or plain_name(name) == plain_name(data.label_column or "?")
+    ]
+    found = [name for name in usual if shared[name] > max(1, len(values[name]) / 2)]
+    found = found or [name for name in cells if values[name] == known]
+    return found[0] if len(found) == 1 else None
+
+
+def groups_of_files(path: Path, files: Sequence[str], data: Data) -> GroupColumns:
+    """What a table says of the groups of some image files, whose paths are relative to the table's folder."""
+    cells = read_cells(path)
+    if not (columns := [name for name in cells if is_candidate(name, data)]):
+        return {}
+    image = choose_column("image", data.image_column, list(cells), path_columns(cells, path), str(path))
+    cells.index = pd.Index(find_files(path, cells[image].tolist(), ""))
+    rows = cells[~cells.index.duplicated()].reindex(files).fillna("")
+    return numbered(((name, rows[name]) for name in columns if rows[name].any()), data)
 
 
 def _are_splits(values: dict[str, str]) -> bool:
