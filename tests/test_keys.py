@@ -16,7 +16,7 @@ CHANGE_NOTHING = {
     "data.group_column": "where no images belong together; test_groups.py has some that do",
     **dict.fromkeys(["data.fit", "data.range", "data.draft_size"], "for square 8-bit PNG files; see test_images.py"),
     **dict.fromkeys(["data.unlabelled", "data.listing"], "test_forms.py has data that it changes"),
-    "data.mirror": "test_images.py changes it",
+    "data.memory": "only `add` makes one, as in test_adding.py",
     "data.decided": "a record",
     "data.cache_mb": "what is not cached is read from disk",
     "data.skip_unreadable": "while every image is readable; test_folders.py has one that is not",
@@ -35,30 +35,37 @@ OF_TRAINING |= {"init": "base/teacher/model.safetensors", "freeze": True, "decay
 BY_SECTION = {
     "data": {"name": "fashion-mnist", "root": "elsewhere", "download": True, "train": "val", "val": "val"}
     | {"image_column": "a", "label_column": "b", "max_unpack_gb": 1, "holdout": 0.6, "always_hold_out": True}
-    | {"split_seed": 7, "image_size": 8, "channels": 1, "mean": [0.1], "std": [0.9], "val_crop": 0.3, "memory": "val"},
+    | {"split_seed": 7, "image_size": 8, "channels": 1, "mean": [0.1], "std": [0.9], "val_crop": 0.3, "mirror": False},
     "teacher": {"model": "convnet", "weights": "base/student/model.safetensors", "classes": "[cat, ant, bee]"}
     | {"ensemble": "[{model: speck, weights: base/student/model.safetensors}]"},
     "squeeze": OF_VIEWS | OF_TRAINING | {"schedule_unit": "epoch", "balance": False, "label_smoothing": 0.5},
     "recover": {"seed": 7, "method": "rded", "ipc": 3, "ipc_start": 1, "classes": [0, 1], "iterations": 5}
     | {"batch_size": 2, "lr": 0.5, "r_bn": 9, "first_bn_multiplier": 900, "tv_l2": 1, "l2_scale": 1, "flip": False}
     | {"crop_scale": None, "jitter": [1, 2], "format": "jpeg", "quality": 9, "folders": "upstream"}
-    | {"start": "real", "optimise": False, "loss": "regression", "options": "{a: 1}", "views": "own", "lr_scale": 2}
+    | {"start": "real", "optimise": False, "loss": "regression", "options": "{students: 1}", "views": "own", "lr_scale": 2}
     | {"statistics": "class", "curriculum": "step", "rounds": [0.7, 1], "levels": 2, "own_crop_scale": [0.2, 0.3]}
     | {"milestone": 0.5, "residual": 0.1, "tiles": 2, "candidates": 1, "candidate_crops": 1}
-    | {"image_size": 8, "mosaic": 2, "canvas": "nothing"},
+    | {"image_size": 8, "mosaic": 2, "canvas": "smooth"},
     "relabel": OF_VIEWS
     | {"codec": "int8", "bytes_per_view": 1, "max_mb": 0.001, "topk": 1, "topk_rest": "drop", "exact_logits": 1}
     | {"all_logits": True, "teacher_mode": "train", "teacher_group": 2, "shard_views": 4},
     "train": OF_TRAINING
     | {"schedule_unit": "step", "model": "convnet", "seed": 7, "epochs": 1, "image_size": 8, "first_image_size": 4}
-    | {"labels": "hard", "loss": "mse", "options": "{a: 1}", "temperature": 1, "hard_weight": 1, "reuse_epochs": True}
+    | {
+        "labels": "hard",
+        "loss": "mse",
+        "options": "{temperature: 1}",
+        "temperature": 1,
+        "hard_weight": 1,
+        "reuse_epochs": True,
+    }
     | {"augmentation": "dsa", "original": "nothing"},
     "runtime": {"precision": "bf16"},
 }
 CHANGES = {"seed": 7} | {f"{name}.{key}": value for name, keys in BY_SECTION.items() for key, value in keys.items()}
 REFUSED = {"data.name": "cannot find fashion-mnist", "squeeze.freeze": "no pretrained", "train.freeze": "no pretrained"}
-REFUSED |= {key: key for key in ("recover.options", "train.options", "relabel.bytes_per_view", "relabel.max_mb")}
-REFUSED |= {key: key for key in ("recover.canvas", "train.augmentation", "data.memory")}
+REFUSED |= {key: key for key in ("relabel.bytes_per_view", "relabel.max_mb")}  # These budgets are too small.
+ACTS_BESIDE = {"train.augmentation": {"train.labels": "hard"}, "recover.options": {"recover.loss": "pool_probe"}}
 SHOWN_BY_A_NEW_RUN = ("runtime.precision", "recover.ipc_start")
 BASE = RECIPE | {"recover.r_bn": 1}  # Under auto, the only BatchNorm layer of this teacher has the whole weight anyway.
 BASE |= {"recover.method": "sre2l", "recover.ipc": 2, "recover.iterations": 4, "squeeze.epochs": 2}
@@ -98,9 +105,10 @@ def test_a_changed_key_acts_or_the_user_is_told(start, tmp_path, key):
     if key in SHOWN_BY_A_NEW_RUN:
         shutil.rmtree("run")
         stage = "run"
-    status, printed = command(
-        stage, "--config", "tiny.yaml", "--run-dir", "run", "--overwrite", *sets({key: CHANGES[key]})
-    )
+    flags, beside = ["--config", "tiny.yaml", "--overwrite"], ACTS_BESIDE.get(key, {})
+    if beside:
+        assert command(stage, *flags, "--run-dir", "base", *sets(beside))[0] == 0
+    status, printed = command(stage, *flags, "--run-dir", "run", *sets(beside | {key: CHANGES[key]}))
     kind = STAGES.get(stage, "student")
     told = any(
         line.startswith("notice: no effect") and key in line.rpartition(": ")[2].split(", ")
