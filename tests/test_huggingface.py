@@ -189,6 +189,7 @@ def test_a_processor_that_is_damaged_or_out_of_reach_is_not_taken_for_absent(mon
         ("ViTImageProcessor", {"size": {"height": 20, "width": 20}}),
         ("ViTImageProcessor", {"size": {"height": 20, "width": 20}, "do_normalize": False, "do_rescale": False}),
         ("CLIPImageProcessor", {"size": {"shortest_edge": 24}, "crop_size": {"height": 20, "width": 20}}),
+        ("LevitImageProcessor", {"size": {"shortest_edge": 21}, "crop_size": {"height": 20, "width": 20}}),
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 20}}),
         ("EfficientNetImageProcessor", {"size": {"height": 20, "width": 20}}),
     ],

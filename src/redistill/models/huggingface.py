@@ -133,8 +133,14 @@ def _geometry(processor: Settings, config: Settings) -> tuple[int, float, str]:
     image_size = pixels(crop or size)
     if "crop_pct" in processor:  # ConvNeXt's processor, which ResNets use too, crops only under 384 px.
         return (image_size, processor["crop_pct"] or 0.875, "center") if image_size < 384 else (image_size, 1, "squash")
-    keeps_aspect = "shortest_edge" in size if isinstance(size, dict) else bool(crop)
-    return image_size, image_size / pixels(size), "center" if keeps_aspect else "squash"
+    keeps_aspect = "shortest_edge" in size if isinstance(size, dict) else bool(crop) or _is_levits(processor)
+    resized = int(256 / 224 * pixels(size)) if keeps_aspect and _is_levits(processor) else pixels(size)
+    return image_size, image_size / resized, "center" if keeps_aspect else "squash"
+
+
+def _is_levits(processor: Settings) -> bool:
+    """LeViT's processor resizes to 256/224 of the size that it states."""
+    return str(processor.get("image_processor_type") or processor.get("feature_extractor_type")).startswith("Levit")
 
 
 def _normalisation(processor: Settings, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -160,12 +166,18 @@ def _is_classifier(config: Settings) -> bool:
     return any("ForImageClassification" in name for name in config.get("architectures") or [])
 
 
+def _label_count(config: Settings) -> int:
+    """transformers leaves out its default two labels."""
+    return int(len(config.get("id2label") or {}) or config.get("num_labels", 2))
+
+
 def _classes(config: Settings) -> Classes | None:
     """A name that two classes share gets its WordNet id, or else its index: ImageNet has two called `crane`."""
     if not _is_classifier(config):
         return None
-    labels = config.get("id2label") or {}
-    count = len(labels) or config.get("num_labels", 2)  # transformers leaves out its default two labels.
+    labels, count = config.get("id2label") or {}, _label_count(config)
+    if count == 1:  # A sigmoid's logit, which stands for two classes.
+        return Classes.numbered(2)
     names = [str(labels.get(str(index), f"LABEL_{index}")) for index in range(count)]
     if all(name == f"LABEL_{index}" for index, name in enumerate(names)):
         return Classes.numbered(count)
@@ -294,9 +306,8 @@ def _width(config: Any) -> int:
 
 def pretrained_state(name: str, state: State | None = None) -> State:
     """The model's own weights, or a checkpoint's `state`, under a `Network`'s names."""
-    classes = _classes(_settings(name)[0])
     heads = [value for key, value in (state or {}).items() if "classifier" in key and value.ndim == 2]
-    num_classes = len(heads[-1]) if heads else len(classes.names) if classes else 2
+    num_classes = len(heads[-1]) if heads else _label_count(_settings(name)[0])
     return _from_pretrained(name, architecture_of(name), num_classes, state)
 
 
