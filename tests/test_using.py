@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from support import CLASSES, ROOT, contents, flip_byte, make_images, student
+from support import CLASSES, ROOT, contents, flip_byte, make_images, plain_teacher, student
 
 import redistill
 from redistill.models.registry import build_model
@@ -50,6 +50,11 @@ def test_the_student_is_the_stored_network_behind_its_normalisation(finished, da
     exif[ExifTags.Base.Orientation] = 6
     image.rotate(90).save("turned.png", exif=exif)
     torch.testing.assert_close(loaded.preprocess(Image.open("turned.png")), loaded.preprocess(image))
+
+
+def test_a_teachers_folder_gives_the_teacher(finished):
+    loaded, images = load_student(finished / "teacher"), torch.randn(2, 3, 16, 16)
+    assert loaded.classes == list(CLASSES) and torch.equal(loaded(images), plain_teacher(finished)(images))
 
 
 def test_a_student_of_the_first_release_loads():
@@ -95,10 +100,12 @@ def test_predict_gives_the_reports_accuracy_and_onnx_the_same_logits(cli, config
 
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    cli("export", "run", "--onnx", "deploy/student.onnx")
+    cli("export", "run", "--onnx", "deploy/student.onnx", *(["--opset", 21] if kind == "grey" else []))
     assert [path.name for path in Path("deploy").glob("[!.]*")] == ["student.onnx"]
     assert str(ROOT).encode() not in Path("deploy/student.onnx").read_bytes()
     session = runtime.InferenceSession("deploy/student.onnx", providers=["CPUExecutionProvider"])
+    written = pytest.importorskip("onnx").load("deploy/student.onnx")
+    assert (written.opset_import[0].version, written.ir_version) == ((21, 10) if kind == "grey" else (18, 8))
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(CLASSES)
     loaded = load_student("run")
     for count in (1, 5):
@@ -159,6 +166,7 @@ def test_what_cannot_be_used_is_refused_and_nothing_is_lost(refused, run_dir, da
     assert contents(Path()) == before
     assert "no image could be read" in refused("predict", run_dir, "absent.png")
     assert "has no images" in refused("predict", run_dir, run_dir / "teacher")
-    assert "no finished student" in refused("predict", run_dir / "teacher", photo)
+    assert "no finished student" in refused("predict", run_dir / "images", photo)
+    assert "from 18 to" in refused("export", run_dir, "--onnx", "student.onnx", "--opset", "17")
     flip_byte(run_dir / "student/model.safetensors")
     assert "model.safetensors is missing or damaged" in refused("export", run_dir, "--onnx", "student.onnx")

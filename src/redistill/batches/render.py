@@ -63,6 +63,16 @@ def crop_one(
     return F.interpolate(part, (image_size, image_size), mode="bilinear", antialias=True)[0].permute(1, 2, 0)
 
 
+def crop_alone(image: np.ndarray, box: np.ndarray, image_size: int) -> torch.Tensor:
+    """`crop_one`, but by the resampler that `crop` takes for a set of images of this size."""
+    if image.shape[:2] == (image_size, image_size) == tuple(box[2:]):
+        return torch.from_numpy(image)
+    if max(*image.shape[:2], image_size) > _SMALL_SIZE:
+        return crop_one(image, box, image_size)
+    plan = Plan(np.zeros(1, np.int64), box[None], np.zeros(1, bool))
+    return crop_batch(torch.from_numpy(image)[None], plan, image_size)[0]
+
+
 def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tensor:
     """The same for uint8 [images, height, width, channels] on any device, as two matrix products a view.
 

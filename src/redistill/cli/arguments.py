@@ -70,15 +70,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _assignments(sub, "--set", "KEY=VALUE", "override keys of the old run's recipe")
 
     sub = command("predict", "classify image files and folders with a run's student", commands.predict)
-    sub.add_argument("run", type=_path, metavar="RUN", help=_RUN_HELP)
+    sub.add_argument("run", type=_path, metavar="RUN", help=f"{_RUN_HELP} or a teacher's")
     sub.add_argument("paths", type=_path, metavar="PATH", nargs="+", help="an image, or a folder to search for images")
     sub.add_argument("--csv", type=_path, metavar="FILE", help="also write the columns path, class and probability")
     sub.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
     _plugin_flag(sub)
 
     sub = command("export", "write a run's student as an ONNX file", commands.export)
-    sub.add_argument("run", type=_path, metavar="RUN", help=_RUN_HELP)
+    sub.add_argument("run", type=_path, metavar="RUN", help=f"{_RUN_HELP} or a teacher's")
     sub.add_argument("--onnx", type=_path, metavar="FILE", required=True, help="the file to write")
+    sub.add_argument("--opset", type=int, default=18, metavar="N", help="default: 18, the oldest, for onnxruntime 1.14")
     _plugin_flag(sub)
 
     sub = command("inspect", "say what a run or output folder holds", commands.inspect)

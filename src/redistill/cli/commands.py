@@ -125,16 +125,21 @@ def add(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    from redistill.runtime.hardware import choose_device
-    from redistill.tools.student import load_student, predict_files
+    with quick_imports():
+        from redistill.runtime.hardware import choose_device
+        from redistill.tools.predicting import predict_files
+        from redistill.tools.student import load_student
 
-    predict_files(load_student(options.run).to(choose_device(options.device)), options.paths, options.csv)
+        student = load_student(options.run)  # It imports the model's library.
+
+    predict_files(student, options.paths, options.csv, choose_device(options.device))
 
 
 def export(options: Namespace) -> None:
-    from redistill.tools.student import export_onnx, load_student
+    from redistill.tools.exporting import export_onnx
+    from redistill.tools.student import load_student
 
-    export_onnx(load_student(options.run), options.onnx)
+    export_onnx(load_student(options.run), options.onnx, options.opset)
 
 
 def inspect(options: Namespace) -> None:

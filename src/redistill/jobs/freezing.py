@@ -61,7 +61,7 @@ class FrozenNetwork:
         if val is None:
             return None
         job, preprocessing = self._job, self._preprocessing
-        share = centre_share(job.recipe.data.val_crop, preprocessing.image_size)
+        share = centre_share(job.recipe.data.val_crop, preprocessing)
         of_weights = weights.identity(self._name, str(initial_weights(self._settings)))
         backbone = [self._name, of_weights, preprocessing.model_dump()]
         key = digest_of_json([backbone, job.inputs.split.val_identity(), len(val), share])

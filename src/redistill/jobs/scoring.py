@@ -23,7 +23,7 @@ from redistill.runtime.console import first_time, notice, say, warn
 from redistill.runtime.context import Runtime
 from redistill.sources.source import Source
 from redistill.sources.split import Split, members_by_class
-from redistill.training.validation import Scores, Transformed, Validation
+from redistill.training.validation import Scores, Transformed, Validation, centre_share
 
 _CHECKED_IMAGES = 256
 _CHECKED_IMAGES_A_CLASS = 16
@@ -214,7 +214,9 @@ def _scores(
 ) -> Scores:
     """A library's weights are scored as it scores them: under its own transform, and in fp32."""
     preprocessing = teacher.model_info.preprocessing
-    source = in_columns(source, teacher.model_info.classes, columns)
+    source = in_columns(source, teacher.model_info.classes, columns).decoded_as(preprocessing.decoding)
+    if preprocessing.fit != "crop":  # The library's own crop would cut off what the fit has kept.
+        crop = centre_share(crop, preprocessing)
     if tiles == 1 and (transform := teacher.validation_transform(crop)):
         source, crop = Transformed(source, transform, preprocessing.image_size), 1.0
         runtime = replace(runtime, precision="fp32")

@@ -146,7 +146,7 @@ class TrainJob(Job):
             classes=layout.class_names,
             **preprocessing.model_dump(),
             grey=repeats > 1,
-            val_crop=centre_share(recipe.data.val_crop, preprocessing.image_size),
+            val_crop=centre_share(recipe.data.val_crop, preprocessing),
             labels=recipe.train.labels,
             epochs=self.labels.epochs,
             views=self.labels.epochs * layout.views,
@@ -249,7 +249,7 @@ def _own_preprocessing(recipe: Recipe, labelled: ModelInfo) -> Preprocessing:
     if init and (settings.model, init) != of_teacher:
         known = weights.known_of(settings.model, init)[0]
         if known and known.channels == input_channels(settings.model, teachers.channels):
-            return known.model_copy(update={"image_size": image_size})
+            return teachers.model_copy(update={"image_size": image_size, "mean": known.mean, "std": known.std})
     return teachers.model_copy(update={"image_size": image_size})
 
 

@@ -49,7 +49,7 @@ def _own_views(
     """A resized crop and flip for each image."""
     assert scale is not None
     boxes = resized_crops(random, np.full((len(images), 2), images.shape[-1]), scale)
-    flips = (random.random_sample(len(images)) < 0.5) & group.settings.flip
+    flips = (random.random_sample(len(images)) < 0.5) & bool(group.settings.flip)
     return resized(own_crops(images, boxes, flips, size), size)
 
 

@@ -80,3 +80,8 @@ class ModelInfo(BaseModel):
     model: str
     classes: Classes
     preprocessing: Preprocessing
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The classes, channels and image size that the network is built for."""
+        return len(self.classes.names), self.preprocessing.channels, self.preprocessing.image_size

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -68,6 +67,8 @@ def family(name: str) -> str:
         return "registered"
     if name.startswith(huggingface.PREFIX):
         return "hf"
+    import torchvision  # It takes over a second, which our own models need not wait for.
+
     known = torchvision.models.list_models(torchvision.models)
     if name in known:
         return "torchvision"
@@ -97,6 +98,8 @@ def build_model(name: str, num_classes: int, channels: int, image_size: int) -> 
     kind = family(name)
     try:
         if kind == "torchvision":
+            import torchvision
+
             sized = {"image_size": image_size} if name.startswith("vit_") else {}
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # GoogLeNet's, on initial weights
                 return torchvision.models.get_model(name, num_classes=num_classes, **sized)

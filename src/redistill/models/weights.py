@@ -10,7 +10,6 @@ from typing import Any
 
 import safetensors
 import torch
-import torchvision
 import xxhash
 from PIL import Image
 from torch import nn
@@ -100,7 +99,7 @@ def known_of(model: str, weights: str) -> tuple[Preprocessing | None, Classes | 
     path, part = _file_and_part(weights)
     if path is None:
         return published(model, weights)[:2]
-    if (model_info := _model_info_in(path)) is not None:
+    if (model_info := stored_model_info(weights)) is not None:
         return model_info.preprocessing, model_info.classes
     if family(model) != "registered":
         return published(model).preprocessing, None
@@ -117,7 +116,7 @@ def validation_transform(
     None for weights that redistill trained, and for a file of a model that has no one transform.
     """
     path = weights_file(weights)
-    if path is not None and (family(model) not in ("timm", "hf") or _model_info_in(path)):
+    if path is not None and (family(model) not in ("timm", "hf") or stored_model_info(weights)):
         return None
     from timm.data import create_transform
 
@@ -136,8 +135,10 @@ def validation_transform(
     return transform
 
 
-def _model_info_in(path: Path) -> ModelInfo | None:
-    """The `ModelInfo` in a file that redistill wrote. None for any other file."""
+def stored_model_info(weights: str) -> ModelInfo | None:
+    """The `ModelInfo` in a file that redistill wrote. None for any other weights."""
+    if (path := weights_file(weights)) is None:
+        return None
     try:
         with safetensors.safe_open(path, "pt") as file:
             return ModelInfo.model_validate_json((file.metadata() or {}).get("redistill", ""))
@@ -163,7 +164,7 @@ def class_count(model: str, weights: str, preprocessing: Preprocessing) -> int:
             f"the weights of {model} ({weights}) have no classifier. To train one on your images, set "
             f"teacher.weights=null squeeze.init={weights} squeeze.freeze=true"
         )
-    return count
+    return max(count, 2)  # `load_state` makes two logits of one.
 
 
 def _torchvision_weights(name: str, weights: str) -> Any:
@@ -171,6 +172,8 @@ def _torchvision_weights(name: str, weights: str) -> Any:
         raise RedistillError(
             f"{name} has no pretrained weights. Give a file, or choose a torchvision, timm or Hugging Face model."
         )
+    import torchvision
+
     choices = torchvision.models.get_model_weights(name).__members__
     # Not DEFAULT: the papers use the first weights, and DEFAULT moves between torchvision's releases.
     wanted = next(iter(choices)) if weights.lower() == "pretrained" else weights
@@ -242,6 +245,9 @@ def load_state(name: str, model: nn.Module, state: State, origin: str, fresh: tu
         model.register_buffer(_TRANSFORMS_INPUT, torch.ones(()))
     filled = model.state_dict()  # It carries the layers' versions, without which MNASNet refuses to load.
     state = files.renamed(state, filled, origin)
+    for key, value in state.items():  # A sigmoid's one logit z becomes [0, z].
+        if value.shape[:1] == (1,) and key in filled and filled[key].shape == (2, *value.shape[1:]):
+            state = state | {key: torch.cat([torch.zeros_like(value), value])}
     _require_fit(name, state, filled, origin, fresh)
     filled.update({key: value for key, value in state.items() if key in filled and key not in fresh})
     model.load_state_dict(filled)

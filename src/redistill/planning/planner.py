@@ -7,7 +7,7 @@
 A task is found by its stage's identity, which does not depend on any folder.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,11 +17,11 @@ from redistill.errors import RedistillError
 from redistill.jobs.job import Asked, Job, Products, Stage, Status, with_own_labels
 from redistill.jobs.order import ORDER, stages_before
 from redistill.planning.folders import check_places, with_folders
+from redistill.planning.image_choices import Splits, with_image_choices
 from redistill.planning.recorded import with_recorded_settings, with_recorded_split
 from redistill.recipe.loading import NOTHING_STATED, Stated
-from redistill.recipe.schema import STAGES, Data, Recipe
+from redistill.recipe.schema import STAGES, Recipe
 from redistill.runtime.console import notice
-from redistill.sources.split import Split
 from redistill.store.files import digest_of_json
 from redistill.store.manifest import MANIFEST, REAL_IMAGES, Spec, read_manifest
 from redistill.store.output import Output, other_owner
@@ -74,7 +74,7 @@ class Planner:
     def __init__(
         self,
         overwrite: bool,
-        splits: Callable[[Data, int], Split] | None = None,
+        splits: Splits | None = None,
         runtime_keys: Sequence[str] = (),
     ) -> None:
         """`splits`: an earlier planner's, to spare reading the real images again.
@@ -82,7 +82,7 @@ class Planner:
         `runtime_keys`: the `runtime.*` keys that are varied. They are no part of an identity, yet set tasks apart.
         """
         self.overwrite = overwrite
-        self.splits = splits or cache(Split)
+        self.splits = splits or Splits()
         self._runtime_keys = runtime_keys
         self._tasks: dict[str, Task] = {}
         self._specs_in = cache(_specs_in)
@@ -124,6 +124,8 @@ class Planner:
         """The recipe with what stored stages record, and with each `auto` that must be the same in every stage."""
         split = self.splits(recipe.data, recipe.split_seed)
         recipe = with_recorded_split(recipe, stated, split, list(reasons), names, self.overwrite)
+        is_asked = {stage.name: reason is None for stage, reason in reasons.items()}
+        recipe = with_image_choices(recipe, self.splits, is_asked, self.overwrite)
         for stage, reason in reasons.items():
             if reason is not None:
                 recipe = with_recorded_settings(recipe, stated, stage)

@@ -134,11 +134,12 @@ def _actual_values(manifest: Manifest, recipe: Recipe, stage: str) -> dict[str, 
     else:
         return {}
     values = recipe.flat()
-    actual = {"data.image_size": model_info.preprocessing.image_size}
+    sized = {"image_size": model_info.preprocessing.image_size, **model_info.preprocessing.decoding._asdict()}
+    actual = {f"data.{name}": list(value) if isinstance(value, tuple) else value for name, value in sized.items()}
     for name in ("mean", "std"):
         channels = list(getattr(model_info.preprocessing, name))
         one_for_all = len(values[f"data.{name}"]) == len(set(channels)) == 1
-        actual[f"data.{name}"] = channels[:1] if one_for_all else channels  # type: ignore[assignment]
+        actual[f"data.{name}"] = channels[:1] if one_for_all else channels
     stated: dict[str, Any] = {key: value for key, value in actual.items() if values[key] != "auto"}
     return stated if model_info.model == "unknown" else stated | {"teacher.model": model_info.model}
 

@@ -24,6 +24,7 @@ from redistill.recipe.stored import (
     is_run_folder,
     own_defaults,
     upgraded,
+    with_auto_flips,
 )
 from redistill.recipe.text import Entry, read_file
 
@@ -204,7 +205,7 @@ def _as_saved(entries: Layer, path: Path) -> Layer:
         for name in ("manifest.json", ".progress.json"):
             with suppress(OSError, ValueError, KeyError):
                 values[SIZED_FOR_A_CPU] = json.loads((teacher / name).read_bytes())["spec"]["settings"][SIZED_FOR_A_CPU]
-    now = upgraded(values)
+    now = with_auto_flips(upgraded(values))
     changes = {key: value for key, value in now.items() if value != values.get(key)}
     unlisted = {key: value for key, value in UNLISTED.items() if key not in now and key not in _OPTIONS}
     return {key: entries[key] for key in now if key in entries} | layer((unlisted | changes).items(), str(path))
@@ -229,6 +230,10 @@ def _implied(given: Layer, under: Layer) -> Layer:
         implied["recover.canvas"] = Entry("levels", levels.origin)
     if seed := given.get("seed"):
         implied |= {key: Entry(None, seed.origin) for key in _OWN_SEEDS}
+    if (decided := under.get("data.decided")) and isinstance(
+        decided.value, list
+    ):  # What is stated is no longer auto's.
+        implied["data.decided"] = Entry([name for name in decided.value if f"data.{name}" not in given], decided.origin)
     if train := given.get("data.train"):
         implied["data.name"] = Entry(None, train.origin)
     if (named := given.get("data.name")) and named.value not in _BLANK:

@@ -149,7 +149,7 @@ class Augmentation(Section):
     """The range of a resized crop's area, as a share of the image's."""
     padding: Annotated[int, Field(ge=0, le=1024)] = 4
     """The largest shift of `crop: pad`, in pixels."""
-    flip: bool | Auto = True
+    flip: bool | Auto = "auto"
     """Mirror half of the views. auto is `data.mirror`."""
     mix: Mix = "cutmix"
     """How each view is mixed with another of its batch, its partner."""
@@ -271,7 +271,7 @@ class Recover(Section):
     """The weight of the L2 prior in the inversion loss."""
     crop_scale: AreaRange | None = (0.08, 1.0)
     """The range of area of each step's shared crop; null for no crop."""
-    flip: bool | Auto = True
+    flip: bool | Auto = "auto"
     """Mirror the views half of the time. auto is `data.mirror`."""
     jitter: ShiftRange | Auto = "auto"
     """The range of each step's shared roll, in pixels. auto is 0 to a seventh of the side."""
@@ -410,8 +410,8 @@ class Train(Optimisation):
     """If set, the side starts here, and grows to `image_size` in four equal parts of the training."""
     labels: Literal["stored", "online", "image", "hard", "own"] = "stored"
     """Relabel's store; the teacher, run on the same views during training; one soft label for each image or tile,
-    kept with the images; or the images' own classes. `own` is `image` if `recover.dir` has such labels or
-    `recover.options.learn_labels` makes them, else `hard`."""
+    kept with the images; or the images' own classes. `own` is `image` if the images have such labels or their method
+    learns them, and else `hard`."""
     original: Auto | Path | None = "auto"
     """An import's `original.safetensors`. With `hard` or `image` labels, the student trains on its unclipped values,
     and works in its whitening. auto is the one beside the images, if any; null trains on the PNG files."""

@@ -68,7 +68,7 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_auto_flips(settings: dict[str, Any]) -> dict[str, Any]:
-    """A saved recipe's settings, in which each `flip` that agrees with `data.mirror` follows it again."""
+    """A saved recipe or a run's defaults, in which each `flip` that agrees with `data.mirror` follows it again."""
     mirror = str(settings.get("data.mirror", True)).lower()
     flips = [f"{stage}.flip" for stage in MIRRORING_STAGES]
     return settings | {key: "auto" for key in flips if str(settings.get(key)).lower() == mirror}
@@ -103,4 +103,4 @@ def own_defaults(run_dir: Path) -> dict[str, Any]:
         raise RedistillError(f"{marker} is damaged. Copy it again, or replace its text with {{}}.") from None
     if recorded is None:
         del then["recover.quality"]  # Today's `auto` is format 1's default for each image format.
-    return {key: value for key, value in then.items() if key in DEFAULTS and value != DEFAULTS[key]}
+    return {key: value for key, value in with_auto_flips(then).items() if key in DEFAULTS and value != DEFAULTS[key]}

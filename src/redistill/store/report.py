@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from redistill.errors import listed
+from redistill.recipe.types import Fit
 
 REPORT = "report.json"
 
@@ -55,6 +56,11 @@ class Report(BaseModel):
     """Whether images are made grey, and then repeated for a model of three channels."""
     val_crop: float
     """The share of an image's short side that validation keeps, around its centre."""
+    fit: Fit = "crop"
+    """How an image becomes square. This and the next three are the `data` keys of these names, with auto settled."""
+    range: tuple[float, float] | None = None
+    draft_size: int | None = None
+    mirror: bool = True
     labels: str
     epochs: int
     views: int

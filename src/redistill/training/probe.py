@@ -79,7 +79,7 @@ def embed(
     if done == len(source):
         return parts[0]
 
-    rest = source.subset(np.arange(done, len(source)))
+    rest = source.subset(np.arange(done, len(source))).decoded_as(preprocessing.decoding)
     planner = CentrePlanner(len(rest), backbone.batch_size * ranks.size, share)
     cache = ImageCache(rest, preprocessing.channels, 0)
     views = Views(cache, rest.targets, planner, preprocessing, runtime.device, ranks.part)

@@ -19,6 +19,7 @@ from redistill.models.info import Preprocessing
 from redistill.runtime.console import notice
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
+from redistill.sources.decode import to_pillow
 from redistill.sources.source import Source
 
 _PIXELS_A_BATCH = {"cpu": 128 * 32 * 32, "cuda": 128 * 224 * 224}
@@ -80,11 +81,11 @@ class Scores:
             notice(f"the {network} {', and '.join(problems)}. Its balanced accuracy is {self.balanced_top1:.1f} %.")
 
 
-def centre_share(val_crop: float | str, image_size: int) -> float:
-    """ImageNet's "resize to 256, crop 224" for large images. Small ones are used whole."""
+def centre_share(val_crop: float | str, preprocessing: Preprocessing) -> float:
+    """ImageNet's "resize to 256, crop 224" for large photos. Small or fitted images are used whole."""
     if not isinstance(val_crop, str):
         return val_crop
-    return 0.875 if image_size >= 128 else 1.0
+    return 0.875 if preprocessing.image_size >= 128 and preprocessing.fit == "crop" else 1.0
 
 
 class Transformed(Source):
@@ -99,8 +100,7 @@ class Transformed(Source):
 
     def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]:
         for pixels in self._source.read(np.array(positions, np.int64), channels):
-            image = Image.fromarray(pixels if channels == 3 else pixels[:, :, 0])
-            yield self._transform(image).permute(1, 2, 0).contiguous().numpy()
+            yield self._transform(to_pillow(pixels)).permute(1, 2, 0).contiguous().numpy()
 
     def _shapes(self, positions: list[int]) -> list[tuple[int, ...]]:
         return [(self._image_size, self._image_size)] * len(positions)
@@ -124,9 +124,9 @@ class Validation:
         self._views = None
         mine = torch.arange(len(source))[runtime.ranks.rank :: runtime.ranks.size].numpy()
         if len(mine):
-            source, side = source.subset(mine), preprocessing.image_size
+            source, side = source.subset(mine).decoded_as(preprocessing.decoding), preprocessing.image_size
             batch_size = min(1024, max(8, _PIXELS_A_BATCH[runtime.device.type] // side**2))
-            self._planner = CentrePlanner(len(source), batch_size, centre_share(val_crop, side), tiles)
+            self._planner = CentrePlanner(len(source), batch_size, centre_share(val_crop, preprocessing), tiles)
             cache = ImageCache(source, preprocessing.channels, cache_bytes)
             self._views = Views(cache, source.targets, self._planner, preprocessing, runtime.device)
 

@@ -169,7 +169,7 @@ class PoolProbe(nn.Module):
         def drawn(images: torch.Tensor, count: int) -> torch.Tensor:
             rows = torch.randperm(len(images))[torch.arange(count) % len(images)]
             chosen = images[to_device(rows, device)].float()
-            mirrored = to_device(torch.rand(count, 1, 1, 1) < 0.5, device) & self._group.settings.flip
+            mirrored = to_device(torch.rand(count, 1, 1, 1) < 0.5, device) & bool(self._group.settings.flip)
             return torch.where(mirrored, chosen.flip(3), chosen)
 
         own = [drawn(images, each_scored) for images in self._real]
