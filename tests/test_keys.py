@@ -42,10 +42,10 @@ BY_SECTION = {
     "recover": {"seed": 7, "method": "rded", "ipc": 3, "ipc_start": 1, "classes": [0, 1], "iterations": 5}
     | {"batch_size": 2, "lr": 0.5, "r_bn": 9, "first_bn_multiplier": 900, "tv_l2": 1, "l2_scale": 1, "flip": False}
     | {"crop_scale": None, "jitter": [1, 2], "format": "jpeg", "quality": 9, "folders": "upstream"}
-    | {"start": "real", "optimise": False, "loss": "regression", "options": "{students: 1}", "views": "own", "lr_scale": 2}
+    | {"start": "real", "optimise": False, "loss": "regression", "options": "{students: 1}", "views": "own"}
     | {"statistics": "class", "curriculum": "step", "rounds": [0.7, 1], "levels": 2, "own_crop_scale": [0.2, 0.3]}
     | {"milestone": 0.5, "residual": 0.1, "tiles": 2, "candidates": 1, "candidate_crops": 1}
-    | {"image_size": 8, "mosaic": 2, "canvas": "smooth"},
+    | {"lr_scale": 2, "image_size": 8, "mosaic": 2, "canvas": "smooth"},
     "relabel": OF_VIEWS
     | {"codec": "int8", "bytes_per_view": 1, "max_mb": 0.001, "topk": 1, "topk_rest": "drop", "exact_logits": 1}
     | {"all_logits": True, "teacher_mode": "train", "teacher_group": 2, "shard_views": 4},
