@@ -63,7 +63,7 @@ class Likeness:
         return one @ other.T
 
     def misfiled(self) -> dict[int, int]:
-        """For each claimed class that moves, the real class that it looks like, if another order fits far better."""
+        """If another order fits far better: the real class that each of the clearly misfiled classes looks like."""
         cosines, count = self._cosines, len(self._cosines)
         matches: dict[int, int] = {}
         free = set(range(count))
@@ -75,12 +75,13 @@ class Likeness:
         moved = sorted(own for own, other in matches.items() if own != other)
         if not moved:
             return {}
-        as_moved = float(cosines[moved, [matches[own] for own in moved]].mean())
-        gain = as_moved - float(cosines[moved, moved].mean())
+        fits = cosines[moved, [matches[own] for own in moved]]
+        gains = fits - cosines[moved, moved]
         # The fewer classes move, the more easily they fit by chance.
-        if as_moved < _TELLING + 0.5 / len(moved) or gain < max(0.05, (1 - as_moved) / 2):
+        if fits.mean() < _TELLING + 0.5 / len(moved) or gains.mean() < max(0.05, (1 - float(fits.mean())) / 2):
             return {}
-        return {self._classes[own]: self._classes[matches[own]] for own in moved}
+        clear = [own for own, gain in zip(moved, gains, strict=True) if gain >= gains.mean() / 2]
+        return {self._classes[own]: self._classes[matches[own]] for own in clear}
 
     def is_unrelated(self) -> bool:
         """Whether the set looks far less like its classes than as many real images do."""
@@ -96,6 +97,6 @@ def require_agreement(likeness: Likeness, real: Source, source: object, remedy: 
     if moves := likeness.misfiled():
         pairs = [f"{real.classes[own]} like {real.classes[other]}" for own, other in moves.items()]
         raise RedistillError(
-            f"the classes of {source} are in another order than those of {real.where}. Its images of "
-            f"{len(moves)} classes look like other classes: {listed(pairs, 10)}. {remedy}"
+            f"the classes of {source} are in another order than those of {real.where}. Its images look like "
+            f"other classes: {listed(pairs, 10)}. {remedy}"
         )
