@@ -17,6 +17,7 @@ import numpy as np
 from redistill.errors import RedistillError, listed
 from redistill.jobs.images import are_given
 from redistill.pipeline import execute
+from redistill.planning.image_choices import for_added_images
 from redistill.recipe.loading import Stated, changed
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import MEMORY, RUN_MARKER, SAVED_NAME, own_defaults
@@ -89,6 +90,7 @@ def add(
             written += _keep(memory, out)
             scratch_in_use.close()
         recipe = changed(recipe, {"data.memory": memory.folder if dry_run else out / MEMORY})
+        recipe = for_added_images(recipe, overrides)
         try:
             execute(recipe, dry_run=dry_run, stated=Stated(frozenset(overrides) & DEFAULTS.keys()))
         except Differs as error:

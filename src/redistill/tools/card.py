@@ -4,11 +4,12 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from redistill import __version__
 from redistill.errors import RedistillError, listed
 from redistill.models.registry import family, model_code
-from redistill.recipe.schema import DEFAULTS, Recipe
+from redistill.recipe.schema import DEFAULTS, PLAIN_IMAGES, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.recipe.types import location_text
 from redistill.runtime.console import notice, size_text
@@ -59,7 +60,8 @@ TRAINED_ON = {
     "random": "as many random real images",
     "coreset": "a coreset of real images",
     "hard": "these images, hard labels",
-    "full": "all the real images, hard labels",
+    "full": "all the real images, hard labels, as many views",
+    "converged": "all the real images, hard labels, in full",
 }
 
 
@@ -105,6 +107,9 @@ def _summary(found: DistilledSet) -> str:
         f"{layout.model_info.preprocessing.image_size} px, of {len(layout.columns):,} classes: "
         f"{_plain(listed(layout.class_names, 20))}."
     )
+    preprocessing = layout.model_info.preprocessing
+    if unusual := {key: value for key, value in preprocessing.model_dump(mode="json").items() if key in PLAIN_IMAGES}:
+        text += f" Real images are prepared with {_assignments({f'data.{k}': v for k, v in unusual.items()})}."
     if found.labels is not None:
         text += (
             f" It comes with a teacher's soft labels for {layout.epochs * layout.views:,} crops and mixes of them "
@@ -204,5 +209,9 @@ def _making(found: DistilledSet) -> str:
 def _settings(manifest: Manifest | None, *always: str) -> str:
     settings = without_paths(manifest.spec.settings | manifest.spec.extent) if manifest else {}
     shown = {key: value for key, value in settings.items() if key in always or value != DEFAULTS.get(key)}
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}".replace('"', "") for key, value in shown.items())
+    return _assignments(shown)
+
+
+def _assignments(settings: dict[str, Any]) -> str:
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}".replace('"', "") for key, value in settings.items())
     return _plain(", ".join(pairs))
