@@ -79,7 +79,7 @@ def test_a_grid_shares_its_stages_and_trains_nothing_the_second_time(cli, compar
     assert shared == pytest.approx([of_sets[0], 0, of_sets[2], 0], abs=1e-3) and min(of_sets) > 0
 
 
-def test_a_table_from_a_release_with_fewer_keys_is_not_trained_again(cli, compare, monkeypatch):
+def test_a_table_from_a_release_with_other_keys_and_defaults_is_not_trained_again(cli, compare, tmp_path, monkeypatch):
     command, settings = [*compare, "--seeds", 1, "--out", "table"], Recipe.settings
 
     def without_newer_keys(*given, **named):
@@ -87,9 +87,12 @@ def test_a_table_from_a_release_with_fewer_keys_is_not_trained_again(cli, compar
 
     with monkeypatch.context() as patch:
         patch.setattr(Recipe, "settings", without_newer_keys)
-        cli(*command)
-    assert "0 stages will run, and 4 are done" in cli(*command, "--dry-run")
+        cli(*command, "--set", "train.lr=0.25")
+    for marker in tmp_path.glob("table/runs/*/.redistill-run"):
+        marker.write_text(json.dumps(json.loads(marker.read_text()) | {"train.lr": 0.25}))
     assert "[1/1] train for data.val_crop=0.5" in cli(*command, "--vary", "data.val_crop=auto,0.5")
+    cli(*command, "--set", "seed=1")  # Nothing of the old table serves this one.
+    assert recipe_in(Path(share_of(tmp_path / "table")[0]["students"][0]).parent).train.lr == Recipe().train.lr
 
 
 def test_killed_and_restarted_on_two_ranks_it_gives_the_same_table(cli, compare, tmp_path):

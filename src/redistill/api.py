@@ -73,9 +73,9 @@ def compare(
             "as in --vary recover.ipc=1,10,50 --target 0.9"
         )
 
-    def load(cell: Layer) -> tuple[Recipe, Stated]:
+    def load(cell: Layer, defaults_of: Path | None = None) -> tuple[Recipe, Stated]:
         """In one layer, a varied method undoes no key that is set."""
-        return load_with_stated(config, run_dir, [fixed | cell])
+        return load_with_stated(config, run_dir, [fixed | cell], defaults_of)
 
     if not runs:
         require_run(config, run_dir)

@@ -14,13 +14,15 @@ from redistill.jobs.order import ORDER
 from redistill.planning.planner import Planner
 from redistill.recipe.loading import Layer, Stated, layer
 from redistill.recipe.schema import Recipe
+from redistill.recipe.stored import own_defaults
 from redistill.runtime.console import no_repeats, notice
 from redistill.runtime.context import Runtime
+from redistill.store.output import is_inside
 
 _MOST_TRIALS = 10_000
 
-Load = Callable[[Layer], tuple[Recipe, Stated]]
-"""Gives the recipe with some further keys."""
+Load = Callable[[Layer, Path | None], tuple[Recipe, Stated]]
+"""Gives the recipe with some further keys, and perhaps with the defaults that another run began with."""
 
 
 def compare_grid(
@@ -30,18 +32,22 @@ def compare_grid(
     baselines = ["random"] * random + ["hard", "full"] * options.full_data
     if options.full_data or target is not None:
         baselines.append("converged")
-    base, _ = load({})
-    cells = _cells(load, base, vary, options.seeds, baselines)
-    runtime = Runtime.start(base.runtime)
+    runtime = Runtime.start(load({}, None)[0].runtime)
 
-    def planned() -> Grid:
+    def planned(defaults_of: Path | None) -> tuple[Grid, list[Cell]]:
+        base, _ = load({}, defaults_of)
+        cells = _cells(lambda keys: load(keys, defaults_of), base, vary, options.seeds, baselines)
         planner = Planner(options.overwrite, runtime_keys=[key for key in vary if key.startswith("runtime.")])
         grid = Grid(planner, out, base.recover, options, go_on=True)
         grid.plan(cells)
-        return grid
+        return grid, cells
 
     with no_repeats():
-        grid = planned()
+        # Like a run, a table keeps the defaults that it began with, unless it has no use for any of its stages.
+        began = next(filter(own_defaults, sorted(out.glob("runs/*"))), None)
+        grid, cells = planned(began)
+        if began and not any(is_inside(task.recipe.run_dir, out) and not task.job for task in grid.tasks()):
+            grid, cells = planned(began := None)
         if not grid.trials:
             raise RedistillError(grid.errors[cells[0], "distilled"])
         for cell in cells:
@@ -52,7 +58,7 @@ def compare_grid(
             return None
         if guessed := [task for task in grid.tasks() if not task.inputs.are_certain]:
             grid.run(runtime, skip=guessed)
-            grid = planned()
+            grid, cells = planned(began)
         grid.run(runtime)
     rows = [{"settings": cell.settings, **_row(grid, cell)} for cell in cells]
     results: dict[str, Any] = {"rows": rows}
@@ -64,7 +70,11 @@ def compare_grid(
 
 
 def _cells(
-    load: Load, base: Recipe, vary: Mapping[str, Sequence[Any]], seeds: int, baselines: Sequence[str]
+    load: Callable[[Layer], tuple[Recipe, Stated]],
+    base: Recipe,
+    vary: Mapping[str, Sequence[Any]],
+    seeds: int,
+    baselines: Sequence[str],
 ) -> list[Cell]:
     """Every cell's recipe is read now, so that a misspelt key or value is refused before any work."""
     for key, values in vary.items():

@@ -93,7 +93,9 @@ def load_with_stated(
     config: str | os.PathLike[str] | None,
     run_dir: str | os.PathLike[str] | None,
     overrides: Mapping[str, Any] | Iterable[Layer] | None,
+    defaults_of: Path | None = None,
 ) -> tuple[Recipe, Stated]:
+    """`defaults_of`: the run whose defaults hold, if not the recipe's own."""
     if config is None:
         saved = Path(os.path.expanduser(run_dir), SAVED_NAME) if run_dir else None
         config = saved if saved and saved.is_file() else "quickstart"
@@ -106,7 +108,7 @@ def load_with_stated(
         command.append(layer([("run_dir", run_dir)], "--run-dir"))
     layers = [{"run_dir": Entry(default_dir, str(path))}, *files.values(), *command]
     recipe = resolve(layers)
-    defaults = own_defaults(recipe.run_dir)
+    defaults = own_defaults(defaults_of or recipe.run_dir)
     if _has_another_teachers_r_bn(recipe, files, command):
         layers.append(layer([("recover.r_bn", (DEFAULTS | defaults)["recover.r_bn"])], "the default"))
     recipe = resolve([layer(defaults.items(), "the run's defaults"), *layers])
