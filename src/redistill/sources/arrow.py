@@ -41,7 +41,11 @@ def _open_saved(folder: Path, data: Data) -> PackedSource:
     if missing := [file.name for file in files if not file.is_file()]:
         raise RedistillError(f"{folder} lacks the shard {listed(missing)}. Copy or download it again.")
     notes = [folder / _STATE, folder / _INFO]
-    return PackedSource([*files, *notes], str(folder), data, lambda _, *rest: _read_tables(files, *rest, class_names))
+
+    def read(_: Sequence[Path], where: str, data: Data, copy: Copy) -> tuple[Listing, list[Place]]:
+        return _read_tables(files, where, data, copy, class_names)
+
+    return PackedSource([*files, *notes], str(folder), data, read)
 
 
 def _from_json(path: Path, take: Callable[[Any], Any]) -> Any:
