@@ -1,4 +1,4 @@
-"""What the decisions that follow the data cost: the CPU time to plan a run, with those keys at auto and with them given.
+"""What deciding from the data costs: the CPU time to plan a run, with those keys at auto and with them given.
 
 python benchmarks/planning.py --data cifar10/train    A folder of class folders, with no validation split. Linux only.
 

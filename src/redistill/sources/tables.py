@@ -49,6 +49,8 @@ class Table:
         self.path = path
         self._data = data
         self.cells = read_cells(path)
+        if self.cells.empty:
+            raise RedistillError(f"{path} has no rows. Check the path.")
         names = list(self.cells)
         if like is not None and not set(map(plain_name, like.labels)) <= set(map(plain_name, names)):
             raise Unlabelled(f"{path} has no column {listed(like.labels)}. Add it, or use another table.")
