@@ -5,10 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,13 +20,15 @@ from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
 from redistill.methods.real_images import RealImages
+from redistill.methods.views import draw_views
 from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
+from redistill.models.whitening import Space
 from redistill.recipe.schema import RuntimeSettings
 from redistill.runtime.context import Runtime
 from redistill.sources.folder import FolderSource
-from redistill.stages import recover, train
-from redistill.training.steps import Step
+from redistill.stages.recover import Recover
+from redistill.stages.train import Train
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -170,42 +170,25 @@ def group_of(models, settings, classes=(0, 1, 2), slots=range(2), real=None, run
     """A group of 16 px images, as recover would make it for these teachers and the real images in the folder `real`."""
     runtime = runtime or cpu_runtime()
     key = GroupKey(classes, slots)
-    images = real and RealImages(FolderSource(real), [0, 1, 2], PLAIN, 0, runtime.device)
+    space = Space(PLAIN, runtime.device)
+    images = real and RealImages(FolderSource(real), [0, 1, 2], space, 0, cache_bytes=10**6)
     loaders = [partial(copy.deepcopy, model) for model in models]
-    return Group(key, RecoverContext(settings, 0, loaders, PLAIN, 3, images, key.rows, runtime))
+    return Group(key, RecoverContext(settings, 0, loaders, space, 3, images, key.rows, runtime))
+
+
+def views_at(step, images, group):
+    group.begin_step(step)
+    return draw_views(images, group)
 
 
 def recovered(group):
-    """Recover's own loop on one group, with nothing stored. Returns the images, and each step's losses."""
-    taken, saved = [], []
-
-    def steps(numbers, canvas, objective, optimizer):
-        for number in numbers:
-            group.begin_step(number)
-            taken.append(Step(number, optimizer, group.context.runtime.scaler()))
-            yield taken[-1]
-
-    job = SimpleNamespace(
-        recipe=SimpleNamespace(recover=group.settings),
-        unfinished_groups=lambda *_: nullcontext([([group], steps)]),
-        save=lambda groups, images, labels: saved.append(images),
-    )
-    recover.run(job, group.context.runtime, None)
-    return saved[0], [step.losses for step in taken]
+    """Recover's own steps on one group, with nothing stored. Returns the images, and what each step logged."""
+    stage = Recover(group)
+    scalars = [stage.step(number) for number in range(group.settings.iterations)]
+    return stage.result().images.detach(), scalars
 
 
 def trained(learner, settings, batches):
-    """Train's own loop on these batches, as one epoch, with nothing stored. Returns each step's loss."""
-    taken = [Step(number, learner.optimizer, learner.runtime.scaler()) for number in range(len(batches))]
-
-    def steps(monitor):
-        for step, batch in zip(taken, batches, strict=True):
-            yield step, batch
-            learner.update_average(step.number + 1)
-
-    training = SimpleNamespace(learner=learner, steps=steps, steps_an_epoch=len(batches), epochs=1)
-    training.result = lambda: (None, None)
-    job = SimpleNamespace(recipe=SimpleNamespace(train=settings), is_trained=bool, begin=lambda _: training)
-    job.save = lambda *_: None
-    train.run(job, learner.runtime, None)
-    return [step.losses["loss"] for step in taken]
+    """Train's own steps on these batches, as one epoch, with nothing stored. Returns each step's loss."""
+    stage = Train(learner, settings, len(batches), 1)
+    return [stage.step(number, batch)["loss"] for number, batch in enumerate(batches)]

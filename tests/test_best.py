@@ -29,8 +29,8 @@ import redistill
 from redistill.labels.image_labels import read_image_labels
 from redistill.methods.canvases import Smooth
 from redistill.methods.grouping import GroupKey, make_groups
-from redistill.methods.losses.probe import PoolProbe, ridge_outputs
 from redistill.methods.parts import starting_images
+from redistill.methods.pool_probe import PoolProbe, ridge_outputs
 from redistill.methods.starts import covering_order
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Recover
@@ -119,7 +119,7 @@ def test_new_students_learn_more_from_the_images_than_from_their_start(tmp_path,
         group.reseed("another pool")
         return np.mean([PoolProbe(group)(images.clone().requires_grad_()).item() for _ in range(4)])
 
-    before = loss_of(starting_images([group]))
+    before = loss_of(starting_images(group))
     assert loss_of(recovered(group)[0]) < 0.7 * before
 
 

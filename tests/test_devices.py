@@ -17,6 +17,7 @@ from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
 from redistill.methods.real_images import RealImages
 from redistill.models.frozen import Labeller
+from redistill.models.whitening import Space
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Augmentation, Recover, Train
 from redistill.sources.folder import FolderSource
@@ -37,8 +38,9 @@ def views_on(device, finished, store, plans, capacity=10**6):
 
 def context_of(data, finished, settings, runtime):
     preprocessing = LabelStore(finished / "labels").layout.model_info.preprocessing
-    real = RealImages(FolderSource(data / "train"), [0, 1, 2], preprocessing, 0, runtime.device)
-    return RecoverContext(settings, 0, [lambda: plain_teacher(finished)], preprocessing, 3, real, 3, runtime)
+    space = Space(preprocessing, runtime.device)
+    real = RealImages(FolderSource(data / "train"), [0, 1, 2], space, 0)
+    return RecoverContext(settings, 0, [lambda: plain_teacher(finished)], space, 3, real, 3, runtime)
 
 
 def on(device):

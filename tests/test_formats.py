@@ -87,7 +87,10 @@ def test_a_change_of_defaults_harms_no_stored_run(cli, sample, other_defaults):
 
 
 def test_every_key_that_format_1_lacks_has_a_meaning_there():
-    in_no_stages_settings = {key for key in DEFAULTS if key.startswith("runtime.")} | {"run_dir", "teacher.classes"}
+    in_no_stages_settings = {key for key in DEFAULTS if key.startswith(("runtime.", "experts."))} | {
+        "run_dir",
+        "teacher.classes",
+    }
     assert DEFAULTS.keys() - FORMAT_1_DEFAULTS.keys() - in_no_stages_settings <= UNLISTED.keys()
 
 
@@ -105,5 +108,5 @@ def test_a_saved_recipe_keeps_the_meaning_of_dropped_keys(tmp_path, on_a_cpu, im
 
 
 def test_images_made_under_another_formula_for_auto_are_not_taken_as_done(refused, run_dir, monkeypatch):
-    monkeypatch.setattr("redistill.jobs.recover_plan.AUTO_FORMULA", "another")
+    monkeypatch.setattr("redistill.methods.sre2l.AUTO_FORMULA", "another")
     assert "formula of recover.r_bn" in refused("run", "--run-dir", run_dir)

@@ -17,7 +17,7 @@ from torch import nn
 import redistill
 from redistill import RedistillError, Stopped
 from redistill.methods.canvases import Levels
-from redistill.methods.losses.centroid import equal_parts
+from redistill.methods.centroid import equal_parts
 from redistill.models import frozen as frozen_module
 from redistill.models import registry
 from redistill.recipe.loading import load_recipe

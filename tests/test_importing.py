@@ -90,7 +90,7 @@ def test_mtt_keeps_its_labels_in_another_file(cli, refused, real, tmp_path):
 
 @pytest.mark.parametrize("images_a_step", [7, 1024])
 def test_datm_is_whitened_and_has_learnt_labels(cli, refused, real, monkeypatch, images_a_step):
-    monkeypatch.setattr("redistill.tools.whitening._IMAGES_A_STEP", images_a_step)
+    monkeypatch.setattr("redistill.jobs.originals._IMAGES_A_STEP", images_a_step)
     pixels, targets = real
     pixels = pixels.flip(2)  # Not training images, so they leave the space that those span.
     training = read("real")[0].flatten(1).double().numpy()

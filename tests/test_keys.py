@@ -13,11 +13,13 @@ from redistill.recipe.schema import DEFAULTS, STAGES
 CHANGE_NOTHING = {
     "run_dir": "a place",
     **{f"{stage}.dir": "a place" for stage in STAGES},
+    "data.whiten": "test_algorithms.py changes it",
     "data.group_column": "where no images belong together; test_groups.py has some that do",
     **dict.fromkeys(["data.fit", "data.range", "data.draft_size"], "for square 8-bit PNG files; see test_images.py"),
     **dict.fromkeys(["data.unlabelled", "data.listing"], "test_forms.py has data that it changes"),
     "data.memory": "only `add` makes one, as in test_adding.py",
     "data.decided": "a record",
+    **{key: "SRe2L has no experts; test_algorithms.py changes them" for key in DEFAULTS if key.startswith("experts.")},
     "data.cache_mb": "what is not cached is read from disk",
     "data.skip_unreadable": "while every image is readable; test_folders.py has one that is not",
     "squeeze.val_every": "only the curves show it",
@@ -29,6 +31,7 @@ CHANGE_NOTHING = {
 OF_VIEWS = {"batch_size": 3, "crop": "none", "crop_scale": [0.2, 0.3], "padding": 1, "flip": False, "mix": "mixup"}
 OF_VIEWS |= {"mix_alpha": 9, "repetitions": 2, "input_repetition": 1, "shuffle_tiles": 2, "within_tiles": 2}
 OF_VIEWS |= {"within_tiles_share": 0.5, "seed": 7, "epochs": 3}
+OF_VIEWS |= {"mix_share": 0, "each_tile": True}
 OF_TRAINING = {"optimizer": "sgd", "lr": 0.5, "momentum": 0.1, "weight_decay": 5, "schedule": "constant"}
 OF_TRAINING |= {"slowdown": 3, "warmup_epochs": 9, "accumulation": 2, "ema": 0.9, "sync_batchnorm": True}
 OF_TRAINING |= {"init": "base/teacher/model.safetensors", "freeze": True, "decay_norms": True}
@@ -45,7 +48,8 @@ BY_SECTION = {
     | {"start": "real", "optimise": False, "loss": "regression", "options": "{students: 1}", "views": "own"}
     | {"statistics": "class", "curriculum": "step", "rounds": [0.7, 1], "levels": 2, "own_crop_scale": [0.2, 0.3]}
     | {"milestone": 0.5, "residual": 0.1, "tiles": 2, "candidates": 1, "candidate_crops": 1}
-    | {"lr_scale": 2, "image_size": 8, "mosaic": 2, "canvas": "smooth"},
+    | {"lr_scale": 2, "image_size": 8, "mosaic": 2, "canvas": "smooth"}
+    | {"algorithm": "nothing", "student": "{model: conv3}", "score_among": "all"},
     "relabel": OF_VIEWS
     | {"codec": "int8", "bytes_per_view": 1, "max_mb": 0.001, "topk": 1, "topk_rest": "drop", "exact_logits": 1}
     | {"all_logits": True, "teacher_mode": "train", "teacher_group": 2, "shard_views": 4},
@@ -65,6 +69,7 @@ BY_SECTION = {
 CHANGES = {"seed": 7} | {f"{name}.{key}": value for name, keys in BY_SECTION.items() for key, value in keys.items()}
 REFUSED = {"data.name": "cannot find fashion-mnist", "squeeze.freeze": "no pretrained", "train.freeze": "no pretrained"}
 REFUSED |= {key: key for key in ("relabel.bytes_per_view", "relabel.max_mb")}  # These budgets are too small.
+REFUSED |= {"recover.algorithm": "nothing is registered"}
 ACTS_BESIDE = {"train.augmentation": {"train.labels": "hard"}, "recover.options": {"recover.loss": "pool_probe"}}
 SHOWN_BY_A_NEW_RUN = ("runtime.precision", "recover.ipc_start")
 BASE = RECIPE | {"recover.r_bn": 1}  # Under auto, the only BatchNorm layer of this teacher has the whole weight anyway.

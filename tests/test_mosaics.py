@@ -5,14 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support import CLASSES, contents, group_of, sets, with_random_statistics
+from support import CLASSES, contents, group_of, sets, views_at, with_random_statistics
 
 import redistill
 from redistill.batches.planner import CentrePlanner
 from redistill.labels.store import LabelStore
 from redistill.methods.mosaics import Mosaic
 from redistill.methods.parts import starting_images
-from redistill.methods.views import draw_views
 from redistill.models.registry import build_model
 from redistill.recipe.schema import Recover
 
@@ -69,9 +68,9 @@ def test_the_teacher_sees_each_tile_enlarged_to_its_own_side(views):
     whole = {"crop_scale": None, "own_crop_scale": (1, 1), "flip": False, "jitter": (0, 0)}
     model = with_random_statistics(build_model("convnet", 3, 3, 16))
     group = group_of([model], Recover(mosaic=2, views=views, **whole), slots=range(1))
-    tiles = starting_images([group])
+    tiles = starting_images(group)
     assert tiles.shape == (12, 3, 8, 8)
-    same = (draw_views(tiles, [group], 0) - F.interpolate(tiles, 16, mode="bilinear")).flatten(1).abs().amax(1) < 1e-4
+    same = (views_at(0, tiles, group) - F.interpolate(tiles, 16, mode="bilinear")).flatten(1).abs().amax(1) < 1e-4
     assert same.all()
 
 

@@ -17,10 +17,10 @@ from redistill import RedistillError
 from redistill.cli.settings import load_plugins
 from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.labels.store import LabelStore
-from redistill.methods.registry import CANVASES, LOSSES, STARTS
-from redistill.recipe.presets import METHODS
+from redistill.methods.registry import ALGORITHMS, CANVASES, LOSSES, STARTS
+from redistill.recipe.presets import EXPERTS, METHODS
 from redistill.recipe.stored import IMAGE_LABELS
-from redistill.training.augmentations import AUGMENTATIONS
+from redistill.training.augmentations import AUGMENTATIONS, augmentation_of
 from redistill.training.losses import STUDENT_LOSSES
 
 EXAMPLE = ROOT / "examples/feature_mean.py"
@@ -29,8 +29,8 @@ WHOLE_VIEWS = {"recover.flip": False, "recover.jitter": [0, 0], "recover.crop_sc
 
 @pytest.fixture(autouse=True)
 def registries_as_they_were():
-    registries = [registry.parts for registry in (AUGMENTATIONS, CANVASES, LOSSES, STARTS, STUDENT_LOSSES)]
-    before = [(names, dict(names)) for names in (*registries, METHODS)]
+    registries = [registry.parts for registry in (ALGORITHMS, AUGMENTATIONS, CANVASES, LOSSES, STARTS, STUDENT_LOSSES)]
+    before = [(names, dict(names)) for names in (*registries, METHODS, EXPERTS)]
     yield
     for names, entries in before:
         names.clear()
@@ -233,10 +233,12 @@ def test_a_plugins_run_is_used_and_moved_without_the_plugin(run, cli, refused, t
     assert "feature_mean" in cli("inspect", "moved") and "--plugin" in refused("run", "--run-dir", "moved")
 
 
-def test_built_in_names_are_taken_and_a_presets_keys_are_checked():
-    for register in (lambda: redistill.register_loss("inversion")(len), lambda: redistill.register_method("mosaic")):
-        with pytest.raises(RedistillError, match="is taken"):
-            register()
+def test_a_plugin_takes_a_built_in_name_with_a_notice_and_a_presets_keys_are_checked(run, tmp_path, capsys):
+    redistill.register_loss("inversion")(lambda group: lambda views: 7 + 0 * views.sum())
+    redistill.register_method("rded", start="real")
+    assert capsys.readouterr().err.count("takes the place of the built-in one") == 2
+    run("run", {"recover.method": "rded"})
+    assert set(logged(tmp_path / "run", "recover")) == {7}
     with pytest.raises(RedistillError, match="The nearest is start"):
         redistill.register_method("mine", strat="real")
 
@@ -364,7 +366,7 @@ def test_an_augmentation_reaches_the_teacher_and_the_student_but_never_stored_la
 def test_dsa_makes_each_of_its_six_changes():
     images = torch.rand(64, 3, 16, 16, generator=torch.manual_seed(0)) + 1
     colour, shift, cutout, flip, scale, rotate = (
-        AUGMENTATIONS["dsa"].function(images, torch.Generator().manual_seed(seed)) for seed in range(6)
+        augmentation_of("dsa", {}, mirror=True)(images, torch.Generator().manual_seed(seed)) for seed in range(6)
     )
     assert 0.4 < (colour - images).mean((1, 2, 3)).abs().max() <= 0.5
     assert (shift < 0.5).float().mean((1, 2, 3)).max() == 1 - (14 / 16) ** 2
@@ -373,6 +375,7 @@ def test_dsa_makes_each_of_its_six_changes():
         (True, False),
         (False, True),
     }
+    assert augmentation_of("dsa", {}, mirror=False)(images, torch.Generator().manual_seed(3)).equal(images)
     for warped in (scale, rotate):
         assert (warped[:, :, 4:12, 4:12] >= 1).all() and (warped[:, :, 0, 0] < 1).any()
 

@@ -13,12 +13,14 @@ import pytest
 from nbclient import NotebookClient
 from support import ROOT, environment
 
+from redistill.methods.registry import ALGORITHMS, LOSSES
+from redistill.recipe.presets import METHODS
 from redistill.recipe.reference import reference_page
 from redistill.recipe.schema import DEFAULTS
 
 SOURCE = ROOT / "src/redistill"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-LAYERS = """__main__ cli api comparison tools upstream pipeline planning stages jobs methods training batches
+LAYERS = """__main__ cli api comparison tools upstream pipeline planning jobs engine stages methods training batches
 fetcher labels sources store models runtime recipe errors"""
 
 
@@ -30,14 +32,35 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_down_and_no_stage_imports_another():
-    layers, stages = LAYERS.split(), {f"redistill.stages.{name}" for name in ("squeeze", "recover", "relabel", "train")}
+def test_imports_point_down():
+    layers = LAYERS.split()
     for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
         own = layers.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for module in (module for module in imports_of(path) if module.startswith("redistill.")):
-            assert layers.index(module.split(".")[1]) >= own, f"{path} imports {module}"
-            assert layers[own] != "stages" or module not in stages
+            assert layers.index(module.split(".")[1]) >= own or module.endswith(".console"), f"{path} imports {module}"
     assert {module.split(".")[0] for module in imports_of(SOURCE / "fetcher.py")} <= {"torch", *sys.stdlib_module_names}
+
+
+def test_stages_and_methods_import_no_bookkeeping():
+    """Neither storage, planning and driving, nor ranks, signals and logs."""
+    bookkeeping = "store planning jobs engine pipeline labels.store labels.writing runtime.ranks runtime.metrics"
+    banned = (
+        *(f"redistill.{name}" for name in f"{bookkeeping} runtime.signals runtime.console".split()),
+        "safetensors",
+    )
+    for path in [*SOURCE.glob("stages/*.py"), *SOURCE.glob("methods/*.py")]:
+        assert not [module for module in imports_of(path) if module.startswith((*banned, "torch.distributed"))], path
+
+
+def test_no_generic_code_names_a_method():
+    """The recipe's defaults and presets do, and the baselines are the methods `random` and `coreset`."""
+    names = {*METHODS, *LOSSES.parts, *ALGORITHMS.parts, "learn_labels"} - {"random", "coreset", "default", "mosaic"}
+    generic = [path for folder in ("stages", "engine", "jobs", "planning") for path in SOURCE.glob(f"{folder}/*.py")]
+    generic += [SOURCE / f"methods/{name}.py" for name in ("context", "group", "grouping", "parts", "registry")]
+    for path in [*generic, SOURCE / "pipeline.py", SOURCE / "recipe/loading.py", SOURCE / "tools/adding.py"]:
+        texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+        assert not names & texts, path
+        assert not {f"redistill.methods.{name}" for name in names} & set(imports_of(path)), path
 
 
 def test_requirements_and_packages_match_the_project():

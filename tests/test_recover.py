@@ -18,6 +18,7 @@ from support import (
     plain_teacher,
     recovered,
     sets,
+    views_at,
     with_random_statistics,
 )
 from torch import nn
@@ -28,10 +29,9 @@ import redistill
 from redistill.labels.store import LabelStore
 from redistill.methods import schedules
 from redistill.methods.grouping import GroupKey, make_groups
-from redistill.methods.losses.inversion import class_moments, standardised_distance
 from redistill.methods.parts import Objective, starting_images
+from redistill.methods.sre2l import class_moments, standardised_distance
 from redistill.methods.starts import patches, select_patches
-from redistill.methods.views import draw_views
 from redistill.models.registry import build_model
 from redistill.models.statistics import Moments, Observed
 from redistill.models.stem import speed_up_stem
@@ -74,7 +74,7 @@ def assert_matches_formula(model, runtime):
     settings, targets = Recover(r_bn=0.05, tv_l2=1e-3, l2_scale=1e-2), torch.arange(6) % 3
     x = torch.randn(6, 3, 16, 16).contiguous(memory_format=torch.channels_last).requires_grad_()
     ours, plain = (
-        Objective([group_of([model], settings, runtime=runtime)])(x)["loss"],
+        Objective(group_of([model], settings, runtime=runtime))(x)["loss"],
         plain_loss(model, x, targets, settings),
     )
     torch.testing.assert_close(ours, plain)
@@ -119,7 +119,7 @@ def test_steps_match_the_algorithm_written_plainly(rounds):
     models = [with_random_statistics(MODELS["convnet"](), seed) for seed in (0, 1)]
     settings = Recover(iterations=6, r_bn=0.01, crop_scale=None, flip=False, jitter=(0, 0), rounds=rounds, residual=0.4)
     group = group_of(models, settings)
-    start, (ours, _) = starting_images([group]), recovered(group)
+    start, (ours, _) = starting_images(group), recovered(group)
     x = None
     for step in range(6):
         if step % (6 // len(rounds)) == 0:
@@ -137,10 +137,10 @@ def test_steps_match_the_algorithm_written_plainly(rounds):
 
 def test_a_view_is_one_flip_and_roll_for_the_whole_batch():
     group = group_of([MODELS["convnet"]()], Recover(crop_scale=None, jitter=(0, 2)))
-    start = starting_images([group])
+    start = starting_images(group)
     options = [x.roll((down, right), (2, 3)) for x in (start, start.flip(3)) for down in range(3) for right in range(3)]
     seen = {
-        [torch.equal(draw_views(start, [group], step), option) for option in options].index(True) for step in range(200)
+        [torch.equal(views_at(step, start, group), option) for option in options].index(True) for step in range(200)
     }
     assert len(seen) == 18
 
@@ -183,9 +183,9 @@ def test_auto_weight_gives_one_loss_however_a_teacher_is_scaled():
             convolution.weight.mul_(30)
             norm.running_mean.mul_(30)
             norm.running_var.mul_(900)
-    one, other = (Objective([group_of([m], Recover())])(x) for m in (model, scaled))
+    one, other = (Objective(group_of([m], Recover()))(x) for m in (model, scaled))
     torch.testing.assert_close(one, other, rtol=1e-3, atol=0)
-    fixed = [Objective([group_of([m], Recover(r_bn=0.01))])(x)["statistics"] for m in (model, scaled)]
+    fixed = [Objective(group_of([m], Recover(r_bn=0.01)))(x)["statistics"] for m in (model, scaled)]
     assert one["statistics"] > 0 and fixed[1] > 100 * fixed[0]
 
 

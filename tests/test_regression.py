@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import contents, cpu_runtime, group_of, recovered, sets, with_random_statistics
+from support import contents, cpu_runtime, group_of, recovered, sets, views_at, with_random_statistics
 from torch import nn
 
 import redistill
 from redistill.methods.context import RecoverTeacher
 from redistill.methods.grouping import GroupKey, make_groups
-from redistill.methods.losses.regression import regression_errors
 from redistill.methods.parts import starting_images
+from redistill.methods.regression import regression_errors
 from redistill.methods.starts import covering_order, herding_order, k_center_order, spanning_order
-from redistill.methods.views import draw_views, own_crops
+from redistill.methods.views import own_crops
 from redistill.models.frozen import Embedder, Embedding
 from redistill.models.registry import build_model
 from redistill.recipe.presets import METHODS
@@ -119,7 +119,7 @@ def test_own_crops_are_resized_crops():
     torch.testing.assert_close(views[:1, :, 1:-1, 1:-1], expected[:, :, 1:-1, 1:-1])
     torch.testing.assert_close(views[1], x[1])
     group = group_of([convnet()], Recover(views="own"), (0,), range(8))
-    assert len(draw_views(x[[0] * 8], [group], 0).unique(dim=0)) == 8
+    assert len(views_at(0, x[[0] * 8], group).unique(dim=0)) == 8
 
 
 def test_a_group_is_ten_classes_at_several_slots():
@@ -131,7 +131,7 @@ def test_steps_start_from_real_images_and_lower_each_teachers_loss(data):
     group = group_of(models, settings, real=data / "train")
     real = group.context.real
     images = [real.cut(real.centres(real.shuffled(index)), 16) for index in range(3)]
-    first = starting_images([group])
+    first = starting_images(group)
     for index, own in enumerate(images):
         order = spanning_order(torch.cat([model[:-1](own) for model in models], 1).double(), 2)
         torch.testing.assert_close(first[index::3], own[order])

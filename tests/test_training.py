@@ -212,7 +212,6 @@ def test_views_inside_a_tile_are_part_of_the_stored_plan(cli, run_dir, share, le
 
 def test_a_network_that_checks_its_layers_versions_resumes(tmp_path):
     saved, resumed = (Learner(torchvision.models.MNASNet(0.1, 3), 3, Train(), 4, cpu_runtime()) for _ in "ab")
-    scaler = cpu_runtime().scaler()
-    save_checkpoint(tmp_path / "checkpoint", 7, saved.state, saved.optimizer, scaler)
-    load_checkpoint(tmp_path / "checkpoint").restore(resumed.state, resumed.optimizer, scaler)
+    save_checkpoint(tmp_path / "checkpoint", 7, saved.state())
+    load_checkpoint(tmp_path / "checkpoint").restore(resumed.state(), torch.device("cpu"))
     torch.testing.assert_close(resumed.model.state_dict(), saved.model.state_dict())

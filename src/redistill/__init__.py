@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from redistill.batches.rows import load_rows
     from redistill.fetcher import FKDDataLoader
     from redistill.methods.group import Group
-    from redistill.methods.registry import register_canvas, register_loss, register_start
+    from redistill.methods.registry import Distilled, register_algorithm, register_canvas, register_loss, register_start
     from redistill.models.registry import register_model
     from redistill.recipe.presets import register_method
     from redistill.sources.registry import register_dataset
@@ -29,6 +29,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BatchRepetitionSampler",
+    "Distilled",
     "FKDDataLoader",
     "Group",
     "ImageFolder_FKD_MIX",
@@ -40,6 +41,7 @@ __all__ = [
     "evaluate",
     "load_rows",
     "load_student",
+    "register_algorithm",
     "register_augmentation",
     "register_canvas",
     "register_dataset",
@@ -54,6 +56,7 @@ __all__ = [
 
 _HOMES = {
     "BatchRepetitionSampler": "batches.planner",
+    "Distilled": "methods.registry",
     "FKDDataLoader": "fetcher",
     "Group": "methods.group",
     "ImageFolder_FKD_MIX": "upstream.dataset",
@@ -63,6 +66,7 @@ _HOMES = {
     "evaluate": "api",
     "load_rows": "batches.rows",
     "load_student": "tools.student",
+    "register_algorithm": "methods.registry",
     "register_augmentation": "training.augmentations",
     "register_canvas": "methods.registry",
     "register_dataset": "sources.registry",

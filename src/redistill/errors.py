@@ -19,7 +19,7 @@ class Stopped(BaseException):  # Not an Exception: like KeyboardInterrupt, it mu
 
 def listed(names: list[str], most: int = 5) -> str:
     """The first few names for a message, and how many more there are."""
-    shown = ", ".join(names[:most])
+    shown = ", ".join(f'"{name}"' if "," in name else name for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 

@@ -1,9 +1,8 @@
 """Plan every stage, check the whole plan, and only then run it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
 
 from redistill.jobs import origins
 from redistill.jobs.job import Job
@@ -13,8 +12,8 @@ from redistill.models.weights import fetch_state
 from redistill.planning.consequences import Consequences, consequences_of
 from redistill.planning.costs import cost_of, duration_text
 from redistill.planning.folders import check_writes, log_name
+from redistill.planning.idle_keys import tell_of_idle_keys
 from redistill.planning.planner import Planner, RunPlan
-from redistill.planning.relevance import tell_of_idle_keys
 from redistill.recipe.loading import NOTHING_STATED, Stated, to_yaml
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import RUN_MARKER, is_run_folder
@@ -22,16 +21,8 @@ from redistill.runtime.console import no_repeats, say
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
 from redistill.runtime.metrics import Monitor
-from redistill.stages import recover, relabel, squeeze, train
 from redistill.store.files import locked, write_whole
 from redistill.store.output import mark_owner, other_owner
-
-LOOPS: dict[str, Callable[[Any, Runtime, Monitor], None]] = {
-    "squeeze": squeeze.run,
-    "recover": recover.run,
-    "relabel": relabel.run,
-    "train": train.run,
-}
 
 
 def execute(
@@ -81,7 +72,7 @@ def carry_out(plan: RunPlan, consequences: Consequences, runtime: Runtime, dry_r
                 check_teacher(job.recipe, job.inputs, runtime)
             with explained(stage.name), _claimed(stage.name, job, runtime) as (working, monitor):
                 if working is not None:
-                    LOOPS[stage.name](job, working, monitor)
+                    job.run(working, monitor)
 
 
 def _announce(plan: RunPlan, dry_run: bool, runtime: Runtime) -> None:

@@ -165,7 +165,8 @@ class RandomPlanner:
         balance: Sequence[np.ndarray] | None = None,
     ) -> None:
         """`balance`: the images of each class, if every class is to be shown equally often."""
-        self._images = images
+        self._tiles = settings.within_tiles**2 if settings.each_tile else 1
+        self._images = images = images * self._tiles
         self._settings = settings
         self._image_size = image_size
         self._teacher_group = teacher_group
@@ -187,7 +188,7 @@ class RandomPlanner:
             self._order = epoch, self._draw_order(epoch)
         chosen = self._order[1][batch * distinct : (batch + 1) * distinct]
         slots, (partners,), batch_seed = self._sampler.arrange(len(chosen), epoch, batch)
-        indices = chosen[slots]
+        indices, tile_numbers = np.divmod(chosen[slots], self._tiles)
 
         mine = np.array(share_of(len(indices), part), np.int64)
         needed = np.union1d(mine, partners[mine])
@@ -195,7 +196,11 @@ class RandomPlanner:
         sizes[needed] = shapes(indices[needed])  # For an image that is not cached, this opens its file.
 
         random = random_state(batch_seed, "views", epoch, batch)
-        boxes = self._boxes_in_tiles(random, sizes) if settings.within_tiles > 1 else self._boxes(random, sizes)
+        boxes = (
+            self._boxes_in_tiles(random, sizes, tile_numbers)
+            if settings.within_tiles > 1
+            else self._boxes(random, sizes)
+        )
         flips = (random.random_sample(len(indices)) < 0.5) & bool(settings.flip)
         tiles = None
         if settings.shuffle_tiles > 1:
@@ -210,6 +215,8 @@ class RandomPlanner:
         classes = [members for members in self._balance if len(members)]
         each = -(-self._images // len(classes))
         drawn = np.concatenate([np.resize(random.permutation(members), each) for members in classes])
+        if self._tiles > 1:
+            drawn = drawn * self._tiles + random.randint(self._tiles, size=len(drawn), dtype=np.int64)
         return random.permutation(drawn)[: self._images].astype(np.int64)
 
     def most_bytes(self, longest_side: int) -> int:
@@ -235,12 +242,13 @@ class RandomPlanner:
             boxes[:, :2] += (shifts * boxes[:, 2:] / self._image_size).round().astype(np.int64)
         return boxes
 
-    def _boxes_in_tiles(self, random: np.random.RandomState, shapes: np.ndarray) -> np.ndarray:
+    def _boxes_in_tiles(self, random: np.random.RandomState, shapes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """`numbers`: each view's tile, under `each_tile`."""
         tiles = self._settings.within_tiles
         tile_shapes = np.maximum(shapes // tiles, 1)
         boxes = self._boxes(random, tile_shapes)
-        corners = random.randint(tiles, size=shapes.shape, dtype=np.int64) * shapes // tiles
-        boxes[:, :2] += corners
+        places = random.randint(tiles, size=shapes.shape, dtype=np.int64)
+        boxes[:, :2] += (np.stack(np.divmod(numbers, tiles), axis=1) if self._tiles > 1 else places) * shapes // tiles
         inside = random.random_sample(len(shapes)) < self._settings.within_tiles_share
         return np.where(inside[:, None], boxes, self._boxes(random, shapes))
 
@@ -248,6 +256,8 @@ class RandomPlanner:
         settings, size = self._settings, self._image_size
         alpha = {"cutmix": 1.0, "mixup": 0.8}[settings.mix] if settings.mix_alpha == "auto" else settings.mix_alpha
         lam = float(np.float32(random.beta(alpha, alpha)))  # As it is stored.
+        if settings.mix_share < 1 and random.random_sample() >= settings.mix_share:
+            lam = 1.0  # The batch stays as it is.
         box = None
         if settings.mix == "cutmix":
             half = int(size * math.sqrt(1 - lam)) // 2

@@ -103,7 +103,7 @@ def render_floats(images: torch.Tensor, plan: Plan, count: int, image_size: int)
     down = _weights(top, tall, np.zeros_like(plan.flips), tiles[0], images.shape[2], image_size, images.device)
     across = _weights(left, wide, plan.flips, tiles[1], images.shape[3], image_size, images.device)
     views = down[:, None] @ images[to_device(plan.indices, images.device)] @ across.mT[:, None]
-    return _mixed(views.permute(0, 2, 3, 1).contiguous(), plan, count).permute(0, 3, 1, 2)
+    return mixed(views.permute(0, 2, 3, 1).contiguous(), plan, count).permute(0, 3, 1, 2)
 
 
 def _weights(
@@ -160,7 +160,8 @@ def _tile_order(tiles: np.ndarray, size: int) -> np.ndarray:
     return order
 
 
-def _mixed(views: torch.Tensor, plan: Plan, count: int) -> torch.Tensor:
+def mixed(views: torch.Tensor, plan: Plan, count: int) -> torch.Tensor:
+    """The first `count` of [views, size, size, channels], each mixed with its partner, as float32."""
     images = views[:count].float()
     if plan.partners is not None:
         partners = to_device(plan.partners[:count], views.device)
@@ -176,7 +177,7 @@ def mix_and_normalise(
     views: torch.Tensor, plan: Plan, count: int, mean: torch.Tensor, std: torch.Tensor
 ) -> torch.Tensor:
     """The first `count` of uint8 [views, size, size, channels], as channels-last float32 images."""
-    images = _mixed(views, plan, count)
+    images = mixed(views, plan, count)
     # A whole line's worth of factors at once: three would be too few for the CPU's vector units.
     lines = images.flatten(2)
     lines.mul_((1 / (255 * std)).flatten().repeat(views.shape[2])).sub_((mean / std).flatten().repeat(views.shape[2]))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -37,6 +37,11 @@ def keyed_loader(
     options = {"generator": torch.Generator(), "pin_memory": views.device.type == "cuda", **options}
     dataset: Any = _CarryingErrors(views.fetch, worker_fn)
     return DataLoader(dataset, sampler=keys, batch_size=None, collate_fn=as_is, **options)
+
+
+def in_order(numbers: Iterable[int], batches_an_epoch: int) -> Iterator[BatchKey]:
+    """For batches that are numbered straight through the epochs."""
+    return (BatchKey(*divmod(number, batches_an_epoch)) for number in numbers)
 
 
 def stream(views: Views, keys: Iterable[BatchKey], runtime: Runtime) -> Generator[Batch, None, None]:

@@ -164,19 +164,22 @@ class Views:
         """`targets`: each image's class. `part`: this rank, and how many share each batch."""
         self.device = device
         self.preprocessing = preprocessing
+        self.mixes = True
+        """If false, a batch holds the unmixed views of its whole plan, and the caller mixes them."""
         self._render = Renderer(cache, preprocessing, device)
         self.fetch = Fetch(cache, targets, plans, preprocessing.image_size, part, crops=self._render.resident is None)
 
     def finish(self, parcel: Parcel) -> Batch:
         plan = parcel["plan"]
         count = parcel["rows"]
+        pixels = parcel["pixels"]
         targets = parcel["targets"]
         partner_targets = targets if plan.partners is None else targets[plan.partners]
         numbers = to_device(np.stack([targets, partner_targets, parcel["indices"]])[:, :count], self.device)
         # A tensor from a worker holds a file handle for as long as it lives, and a stage may keep its batches.
         logits = parcel["logits"].clone() if parcel["logits"].is_shared() else parcel["logits"]
         return Batch(
-            images=self._render(plan, count, parcel["pixels"]),
+            images=self._render(plan, count, pixels) if self.mixes else self._render(plan.unmixed(), len(plan), pixels),
             logits=to_device(logits, self.device),
             targets=numbers[0],
             partner_targets=numbers[1],

@@ -10,7 +10,7 @@ import numpy as np
 from redistill.errors import RedistillError
 from redistill.jobs.images import ImagesInfo
 from redistill.jobs.label_sources import LABEL_SOURCES
-from redistill.jobs.originals import original_file
+from redistill.jobs.originals import imported_file
 from redistill.labels.store import Layout
 from redistill.methods import schedules
 from redistill.methods.grouping import class_folders
@@ -18,6 +18,7 @@ from redistill.models.classes import Classes
 from redistill.planning.planner import RunPlan
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
+from redistill.runtime.console import notice
 from redistill.sources.class_list import CLASS_LIST, ClassList
 from redistill.sources.decode import encode
 from redistill.sources.folder import FolderSource
@@ -27,6 +28,7 @@ from redistill.store.output import is_inside
 from redistill.training.augmentations import AUGMENTATIONS
 
 OF_THE_SET = ("seed", "classes", "image_size", "format", "quality")
+_USUAL_RATES = {"sgd": 0.01, "adamw": 0.001, "muon": 0.012}
 _STUDENT_RECIPES: dict[str, dict[str, Any]] = {
     "hard": {"train.labels": "hard", "train.loss": "kl"},  # Cross-entropy takes the place of a loss on logits.
     "image": {"train.labels": "image", "train.loss": "kl_t2", "train.temperature": 4, "train.hard_weight": 0.1},
@@ -66,8 +68,9 @@ def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
         changes["recover.classes"] = classes
     if method == "coreset":
         changes["recover.candidates"] = max(base.candidates, 2 * ipc * changes["recover.mosaic"] ** 2)
-    if original := original_file(recipe):  # Its whitening, if it has one.
+    if original := imported_file(recipe, images):  # Its whitening, if it has one.
         changes["train.original"] = original
+    changes |= _a_usual_rate(recipe)
     if products.teacher is None:
         changes |= _as_labelled(layout, products.split.train)
     if len(layout.columns) > len(classes) and products.teacher:
@@ -75,6 +78,15 @@ def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
     if recipe.train.epochs:
         changes["train.epochs"] = max(1, round(epochs * longer))
     return changed(recipe.model_copy(update={"recover": base}), changes)
+
+
+def _a_usual_rate(recipe: Recipe) -> dict[str, Any]:
+    """Real images come with no rate of their own."""
+    if recipe.train.lr != "own":
+        return {}
+    rate = _USUAL_RATES[recipe.train.optimizer]
+    notice(f"train.lr is own, and real images have no learnt rate, so the baselines take {rate}")
+    return {"train.lr": rate}
 
 
 def _as_labelled(layout: Layout, real: Source) -> dict[str, Any]:
@@ -142,7 +154,8 @@ def all_real_images(trial: RunPlan, epochs: int | None, copies: Path, write: boo
     present = products.require_images(trial.recipe).classes_for(layout.model_info)[1]
     used = np.isin(np.array(layout.model_info.classes.indices(train.classes, train.where))[train.targets], present)
     changes = {
-        "train.original": original_file(trial.recipe),
+        "train.original": imported_file(trial.recipe, products.require_images(trial.recipe)),
+        **_a_usual_rate(trial.recipe),
         "recover.dir": folder,
         "recover.classes": sorted(present),
         "relabel.dir": None,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from redistill.engine.training import Training
 from redistill.jobs.job import Job
 from redistill.jobs.networks import initial_weights
 from redistill.models import weights
@@ -17,9 +18,8 @@ from redistill.runtime.context import Runtime
 from redistill.sources.source import Source
 from redistill.store.features import StoredFeatures
 from redistill.store.files import digest_of_json
-from redistill.training.learner import Learner
+from redistill.training.learner import Batches, Learner
 from redistill.training.probe import FeatureValidation, Probe, embed
-from redistill.training.training import Batches, Training
 from redistill.training.validation import Scores, Validation, centre_share
 
 _MOST_RECENT = 3

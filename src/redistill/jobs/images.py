@@ -75,6 +75,12 @@ class ImagesInfo(ABC):
         """The tiles along each side, if recover made mosaics, and else 1."""
         return int(self.spec.settings.get("recover.mosaic", 1)) if self.spec else 1
 
+    @property
+    def keeps_values(self) -> bool:
+        """Whether recover saves `original.safetensors` beside them."""
+        settings = self.spec.settings if self.spec else {}
+        return settings.get("recover.format") == "float" or "data.whiten" in settings
+
     def saved_size(self, teacher_size: int) -> int:
         """As recover saves them. For the user's own images it is a guess."""
         return int(self.spec.settings["recover.image_size"] or teacher_size) if self.spec else teacher_size
@@ -166,7 +172,11 @@ class FolderImages(ImagesInfo):
     def identity(self) -> str:  # type: ignore[override]
         """Recover's identity while its folder is as it left it; otherwise the folder's contents."""
         manifest, images = self._manifest, self.listed
-        as_left = manifest and manifest.spec.extent and set(images.names) == set(manifest.files) - {IMAGE_LABELS}
+        as_left = (
+            manifest
+            and manifest.spec.extent
+            and set(images.names) == {n for n in manifest.files if not n.endswith(".safetensors")}
+        )
         if manifest and as_left and not manifest.problems(self.folder, deep=images.is_small):
             return manifest.spec.identity
         identity = images.fingerprint()

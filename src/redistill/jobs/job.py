@@ -3,6 +3,7 @@
 Each product has one shape, whether a plan predicts it or it is read from disk.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from typing import Any
 
 from redistill.errors import RedistillError
 from redistill.jobs.images import ImagesInfo, PlannedImages, are_given
+from redistill.jobs.snapshots import Snapshots
 from redistill.jobs.teachers import TeacherInfo
 from redistill.labels.store import Layout
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import NO_TEACHER, Network, Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.context import Runtime
+from redistill.runtime.metrics import Monitor
 from redistill.sources.listing import has_images
 from redistill.sources.split import Split
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
@@ -33,10 +36,11 @@ class LabelsInfo:
 class Products:
     split: Split
     teacher: TeacherInfo | None = None
+    experts: Snapshots | None = None
     images: ImagesInfo | None = None
     labels: LabelsInfo | None = None
     are_certain: bool = True
-    """False after a planned job that is not predictable. Later stages are planned again once that job has run."""
+    """False after a planned job whose result cannot be foreseen. Later stages are planned again once it has run."""
 
     def require_teacher(self, recipe: Recipe) -> TeacherInfo:
         if self.teacher is None and recipe.teacher.model == NO_TEACHER:
@@ -138,7 +142,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(ABC):
     """All that a stage will do. It has been checked as far as it can be before any stage has run."""
 
     recipe: Recipe
@@ -152,10 +156,9 @@ class Job:
     def uses_teacher(self) -> bool:
         return False
 
-    @property
-    def is_predictable(self) -> bool:
-        """Whether `outputs` is sure to hold, so that the later jobs can be planned from it."""
-        return True
+    @abstractmethod
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        """Builds the stage, drives its steps, and stores its result."""
 
     def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
         """The runtime of the ranks that do the work, or None on a rank that sits it out."""
@@ -181,6 +184,8 @@ class Stage:
     """Adds what is on disk of this stage to the products, under the name that `STAGES` gives its kind of output."""
     settle: Callable[[Recipe, Recipe], Recipe] = lambda recipe, base: recipe
     """Replaces the stage's `auto` values before planning. `base` is the recipe without the keys of `--vary`."""
+    runs_with: str | None = None
+    """A later stage that brings this one along, even where it is asked for alone."""
     scored_on: Callable[[Recipe, Products], list[Any]] = lambda recipe, inputs: []
     """What changes the stage's score, though not its result. Stages that differ in it are separate tasks."""
 

@@ -18,7 +18,7 @@ from redistill.jobs.batching import cropped_tiles, labeller_for
 from redistill.jobs.images import PlannedImages
 from redistill.jobs.job import Products
 from redistill.jobs.networks import choose_preprocessing, initial_weights
-from redistill.jobs.originals import Original, original_file
+from redistill.jobs.originals import ORIGINAL, Original, imported_file
 from redistill.jobs.student_batches import FreshViews, LabelSource, OpenLabels
 from redistill.jobs.teacher_labels import VIEWS, teacher_labels
 from redistill.jobs.teachers import TeacherInfo
@@ -107,6 +107,8 @@ class OnlineLabels(FreshViews):
 
 
 class HardLabels(FreshViews):
+    whitens = True
+
     @cached_property
     def _model_info(self) -> ModelInfo:
         """Only classes and preprocessing are needed, which a label store or the images can give too."""
@@ -126,24 +128,34 @@ class HardLabels(FreshViews):
         return digest_of_json(self._model_info.model_dump(exclude={"classes": {"synonyms"}}))
 
     @cached_property
-    def original(self) -> Original | None:  # type: ignore[override]
-        file = original_file(self._recipe)
+    def _imported(self) -> Original | None:
+        file = imported_file(self._recipe, self._inputs.require_images(self._recipe))
         return Original.read(file) if file else None
+
+    @property
+    def _has_own_values(self) -> bool:
+        return self._recipe.train.original == "auto" and self._inputs.require_images(self._recipe).keeps_values
+
+    @cached_property
+    def original(self) -> Original | None:  # type: ignore[override]
+        return Original.read(self._recipe.folder("recover") / ORIGINAL) if self._has_own_values else self._imported
 
     def identity(self) -> tuple[dict[str, Any], dict[str, str]]:
         settings, identities = super().identity()
-        if self.original:
-            identities["imported values"] = digest_of_file(self.original.path)
+        if self._has_own_values:
+            identities["unclamped values"] = identities["images"]
+        elif self._imported:
+            identities["imported values"] = digest_of_file(self._imported.path)
         return settings, identities
 
     def check(self) -> float:
-        if self.original:
+        if original := self._imported:
             settings, images = self._recipe.train, self._inputs.require_images(self._recipe)
             preprocessing = self.layout.model_info.preprocessing
             resizes = {settings.image_size, settings.first_image_size} - {None, preprocessing.image_size}
-            self.original.require_fit(preprocessing, not resizes and not initial_weights(settings))
+            original.require_fit(preprocessing, not resizes and not initial_weights(settings))
             if not isinstance(images, PlannedImages):
-                self.original.values_of(self._source(), images.folder)
+                original.values_of(self._source(), images.folder)
         return 0.0
 
     def open(self, runtime: Runtime) -> OpenLabels:

@@ -1,11 +1,11 @@
 """The stages in their order, and reading what they have made."""
 
-from redistill.jobs import recover_plan, relabel, squeeze, train
+from redistill.jobs import experts, recover_plan, relabel, squeeze, train
 from redistill.jobs.job import Products
 from redistill.recipe.schema import Recipe
 from redistill.sources.split import Split
 
-ORDER = {stage.name: stage for stage in (squeeze.STAGE, recover_plan.STAGE, relabel.STAGE, train.STAGE)}
+ORDER = {stage.name: stage for stage in (squeeze.STAGE, experts.STAGE, recover_plan.STAGE, relabel.STAGE, train.STAGE)}
 
 
 def stages_before(name: str) -> list[str]:

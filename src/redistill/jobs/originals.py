@@ -1,8 +1,12 @@
-"""An imported set's own values, which its PNG files clip and round, and the whitening that they were made in."""
+"""A set's own values, which its PNG files clip and round, and the whitening that they were made in."""
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,42 +15,23 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import xxhash
-from torch import nn
 
-from redistill.errors import RedistillError
+from redistill.batches.crops import Cropper
+from redistill.batches.planner import centre_crops
+from redistill.errors import RedistillError, listed
+from redistill.jobs.images import ImagesInfo, PlannedImages
 from redistill.models.info import Preprocessing, State
+from redistill.models.whitening import Space, Whitening, Zca
 from redistill.recipe.schema import Recipe
+from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
+from redistill.sources.split import Split
+from redistill.store.files import pack_tensors
 from redistill.store.output import is_same
 
 ORIGINAL = "original.safetensors"
-WHITENING = "whitening."
-"""Begins the names of a student's tensors that whiten its input."""
-
+_IMAGES_A_STEP = 1024
 _USE_THE_FILES = "To train on the PNG files, set train.original=null."
-
-
-class Whitening(nn.Module):
-    """Takes normalised images, and gives them whitened: x · matrix + shift, with each image as one row."""
-
-    matrix: torch.Tensor
-    shift: torch.Tensor
-
-    def __init__(self, matrix: torch.Tensor, shift: torch.Tensor) -> None:
-        super().__init__()
-        self.register_buffer("matrix", matrix)
-        self.register_buffer("shift", shift)
-
-    @staticmethod
-    def taken_from(state: State) -> "Whitening | None":
-        """A stored student's, whose tensors are removed from `state`."""
-        if f"{WHITENING}matrix" not in state:
-            return None
-        return Whitening(state.pop(f"{WHITENING}matrix"), state.pop(f"{WHITENING}shift"))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        whitened = torch.addmm(self.shift, images.flatten(1), self.matrix).view(-1, *images.shape[1:])
-        return whitened.contiguous(memory_format=torch.channels_last)
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
@@ -80,6 +65,84 @@ def original_file(recipe: Recipe) -> Path | None:
     return beside if beside.is_file() else None
 
 
+def imported_file(recipe: Recipe, images: ImagesInfo) -> Path | None:
+    """The same, unless recover writes it, or may be about to delete it."""
+    is_recovers = images.keeps_values or isinstance(images, PlannedImages)
+    return None if is_recovers and recipe.train.original == "auto" else original_file(recipe)
+
+
+def pack_original(values: torch.Tensor, space: Space, images: FolderSource, names: list[str]) -> bytes:
+    """`values`: what networks see of the saved `images`, in the order of `names`."""
+    row_of = {name: row for row, name in enumerate(names)}
+    names = [images.names[at] for at in images.positions.tolist()]
+    values = values[[row_of[name] for name in names]]
+    digests = [pixel_digest(pixels) for pixels in images.read(np.arange(len(images)), 3)]
+    tensors = {"images": values, "mean": space.mean.flatten().cpu(), "std": space.std.flatten().cpu()}
+    if space.zca:
+        tensors = {"images": values, "zca_mean": space.zca.mean, "zca_matrix": space.zca.matrix}
+    notes = {"files": [[name] for name in names], "pixel_digests": digests}
+    return pack_tensors({name: tensor.clone().contiguous() for name, tensor in tensors.items()}, notes)
+
+
+def require_whitenable(recipe: Recipe) -> None:
+    settings, train = recipe.recover, recipe.train
+    obstacles = {
+        "teacher.weights": recipe.teacher.weights or recipe.teacher.ensemble,
+        "squeeze.init": recipe.squeeze.init or recipe.squeeze.freeze,
+        "train.init": train.init or train.freeze,
+        "train.image_size": train.image_size or train.first_image_size or recipe.student.image_size,
+        "recover.image_size": settings.image_size,
+        "recover.mosaic": settings.mosaic != 1,
+        "recover.rounds": settings.rounds != (1.0,),
+        "recover.tiles": settings.tiles not in (1, "auto"),
+    }
+    if recipe.data.whiten != "none" and (keys := [key for key, is_set in obstacles.items() if is_set]):
+        raise RedistillError(
+            f"data.whiten is {recipe.data.whiten}, which suits only networks that start from scratch, and whole images "
+            f"of one size. Set data.whiten=none, or leave out {listed(keys)}."
+        )
+
+
+def zca_of(recipe: Recipe, split: Split, preprocessing: Preprocessing) -> Zca | None:
+    """That of the training images' centres, under `data.whiten`."""
+    return None if recipe.data.whiten == "none" else _fitted(split, preprocessing)
+
+
+def whitening_of(recipe: Recipe, split: Split, preprocessing: Preprocessing, device: torch.device) -> Whitening | None:
+    zca = zca_of(recipe, split, preprocessing)
+    return zca.after(preprocessing).to(device) if zca else None
+
+
+@lru_cache(maxsize=1)  # Every stage of a command needs it.
+def _fitted(split: Split, preprocessing: Preprocessing) -> Zca:
+    split.require_train("data.whiten")
+    size = preprocessing.image_size
+    Zca.require_memory((preprocessing.channels, size, size), "Lower data.image_size, or set data.whiten=none.")
+    numbers = np.arange(len(split.train))
+    crops = np.hstack([numbers[:, None], centre_crops(split.train.shapes(numbers))])
+    batches = Cropper(split.train, preprocessing, torch.device("cpu")).in_batches(crops, size, _IMAGES_A_STEP)
+    return Zca.fit((preprocessing.to_pixels(batch) * 255).round().byte() for batch in batches)
+
+
+def zca_of_files(real: Source, shape: tuple[int, ...]) -> Zca:
+    """For an import, whose images have `shape`, as the real images that they were whitened with must."""
+    Zca.require_memory(shape, "If they were only normalised, give --mean and --std instead.")
+    if len(real) < 2:
+        raise RedistillError(f"--zca needs the whole training set, but {real.where} has {len(real)} image.")
+
+    def batches() -> Iterator[torch.Tensor]:
+        images = real.read(np.arange(len(real)), shape[0])
+        while chunk := list(islice(images, _IMAGES_A_STEP)):
+            if other := next((image.shape for image in chunk if image.shape[:2] != shape[1:]), None):
+                raise RedistillError(
+                    f"the file's images are {shape[1]}x{shape[2]}, but {real.where} has one of {other[0]}x{other[1]}. "
+                    "Set data.train to the images that they were whitened with, at their size."
+                )
+            yield torch.from_numpy(np.stack(chunk)).permute(0, 3, 1, 2)
+
+    return Zca.fit(batches())
+
+
 @dataclass(frozen=True)
 class Original:
     path: Path
@@ -95,7 +158,7 @@ class Original:
             return Original(path, safetensors.torch.load_file(path), digests)
         except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise RedistillError(
-                f"{path} is damaged, or is not what `redistill import` wrote: {error!s:.100}. {_USE_THE_FILES}"
+                f"{path} is damaged, or is not what redistill wrote: {error!s:.100}. {_USE_THE_FILES}"
             ) from None
 
     @property
@@ -114,14 +177,9 @@ class Original:
             )
 
     def whitening(self, preprocessing: Preprocessing) -> Whitening | None:
-        if not self.is_whitened:
-            return None
-        mean, std = (
-            part.expand(self.tensors["images"].shape[1:]).flatten()
-            for part in preprocessing.tensors(torch.device("cpu"))
+        return (
+            Zca(self.tensors["zca_mean"], self.tensors["zca_matrix"]).after(preprocessing) if self.is_whitened else None
         )
-        matrix = self.tensors["zca_matrix"]
-        return Whitening(std[:, None] * matrix, (mean - self.tensors["zca_mean"]) @ matrix)
 
     def values_of(self, images: Source, folder: Path) -> torch.Tensor | None:
         """float32 [images, channels, height, width]: whitened, or else on the scale of 0 to 1.
@@ -130,8 +188,12 @@ class Original:
         """
         if not is_same(self.path.parent, folder):
             return None
-        row_of = {digest: row for row, digest in enumerate(self.digests)}
-        rows = [row_of.get(pixel_digest(pixels), -1) for pixels in images.read(np.arange(len(images)), 3)]
+        rows_of = defaultdict(list)
+        for row, digest in enumerate(self.digests):
+            rows_of[digest].append(row)
+        next_row = {digest: cycle(rows) for digest, rows in rows_of.items()}  # Clipping can make two files alike.
+        found = map(pixel_digest, images.read(np.arange(len(images)), 3))
+        rows = [next(next_row[digest]) if digest in next_row else -1 for digest in found]
         if -1 in rows:
             raise RedistillError(
                 f"{rows.count(-1)} of the images in {folder} were added or edited after the import, so {ORIGINAL} "

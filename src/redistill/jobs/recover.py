@@ -1,129 +1,129 @@
-"""Recover's job: which groups of images each rank makes, their checkpoints, and their files."""
+"""Recover's job: which groups of images each rank makes, and driving their steps."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-import torch
+from torch import nn
 
-from redistill.errors import RedistillError
+from redistill.batches.cache import capacity_bytes
+from redistill.engine.driver import Driver
 from redistill.jobs.job import Job
+from redistill.jobs.originals import zca_of
+from redistill.jobs.results import Results
 from redistill.jobs.scoring import teacher_top1
-from redistill.jobs.teacher_labels import teacher_labels
 from redistill.jobs.teachers import TeacherInfo
-from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
-from redistill.methods.grouping import GroupKey, file_names, groups_a_pass
-from redistill.methods.mosaics import Mosaic
-from redistill.methods.parts import Canvas, Objective
+from redistill.methods.grouping import GroupKey, groups_a_pass
+from redistill.methods.parts import starting_images
 from redistill.methods.real_images import RealImages
-from redistill.methods.registry import Needs
-from redistill.models.info import ModelInfo
-from redistill.recipe.stored import IMAGE_LABELS
+from redistill.methods.registry import Distilled, Needs
+from redistill.models.whitening import Space, without_whitening
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
-from redistill.sources.decode import encode
 from redistill.sources.folder import FolderSource
-from redistill.sources.listing import has_images
-from redistill.store.checkpoints import Checkpoint, load_checkpoint, write_checkpoint
-from redistill.store.files import background_writes, in_background, locked
-from redistill.store.manifest import FileEntry
-from redistill.training.steps import Step, Steps
-
-OWN_NETWORKS_PASSES = 5
-"""A view's cost in forward passes, for a loss that trains: its own, two backward, and a real image's."""
-
-RoundSteps = Callable[[range, Canvas, Objective, torch.optim.Optimizer], Iterator[Step]]
-"""Gives those steps of a round that are still to take."""
+from redistill.sources.source import Source
+from redistill.stages.recover import Recover
+from redistill.store.checkpoints import load_checkpoint
+from redistill.store.files import background_writes
 
 
 @dataclass(frozen=True)
 class RecoverJob(Job):
     teacher: TeacherInfo | None
     """None for a method that needs none."""
-    model_info: ModelInfo
     groups: list[GroupKey]
-    folders: list[str]
-    """The folder of each of the teacher's classes."""
     needs: list[Needs]
-    mosaic: Mosaic
-    copies: dict[str, Path]
-    """The files that `add` keeps, by their new names."""
-    asks_teacher: bool
-    """Whether the teacher gives each image or tile a label, unless the loss has learnt one."""
+    results: Results
     real_passes: int
     """How often a teacher is shown a real image."""
-    view_area: float
-    """The mean area of the teacher's views over the steps, where its own size is 1."""
 
     @property
     def uses_teacher(self) -> bool:
         return self.teacher is not None
 
-    @property
-    def is_predictable(self) -> bool:
-        """Not in a folder that holds, or may come to hold, images that this job does not make."""
-        folder = self.output.folder
-        return not self.output.job and not (has_images(folder) and {*FolderSource(folder).names} - self.output.ours())
-
-    def files_of(self, key: GroupKey) -> list[str]:
-        return file_names(self.recipe.recover, self.folders, key)
-
-    def pass_size(self, runtime: Runtime) -> int:
-        """The most images, or tiles, that the teacher sees at once."""
-        rows = max(key.rows for key in self.groups)
-        groups_a_rank = -(-len(self.groups) // runtime.ranks.size)
-        return self.mosaic.tiles * rows * min(groups_a_pass(self.recipe.recover, rows, runtime.device), groups_a_rank)
-
-    @contextmanager
-    def unfinished_groups(
-        self, runtime: Runtime, monitor: Monitor
-    ) -> Iterator[Iterator[tuple[list[Group], RoundSteps]]]:
-        """This rank's passes, each with its steps. At the end, the ranks meet and the manifest is written."""
-        context = self._context(runtime)
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        """Each rank makes its share of the groups. Then they meet, and the manifest is written."""
+        context = self.context(runtime, self.teacher.loaders() if self.teacher else [])
         passes = self._my_passes(runtime, monitor)
-
-        def each_pass() -> Iterator[tuple[list[Group], RoundSteps]]:
+        with runtime.ranks.apart(), background_writes(), closing(context):
             for keys in passes:
                 runtime.watch.stop_if_asked()
-                groups = [Group(key, context) for key in keys]
-                yield groups, self._steps(groups, replace(runtime, ranks=Ranks()), monitor)
-                if not self.recipe.recover.optimise:
-                    monitor.advance(len(groups[0].targets))
-                    monitor.numbers()
-
-        with runtime.ranks.apart(), background_writes(), closing(context):
-            yield each_pass()
-        if self.teacher and self.recipe.recover.optimise and not self.needs[-1].own_networks_size:
+                made = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor)
+                self.results.save(keys, made, context.space, self._checkpoint(keys))
+        if self.teacher and self.needs[-1].teacher_share == 1 and any(needs.has_parts for needs in self.needs):
             self._report_recognition(runtime)
         with runtime.ranks.apart():
             if runtime.ranks.first:
-                self._finish(runtime)
+                self.results.finish(self.groups, context.space, runtime)
 
-    def _context(self, runtime: Runtime) -> RecoverContext:
-        model_info, seed, split = self.model_info, self.recipe.seed_of("recover"), self.inputs.split
-        real = None
+    def _make(self, keys: list[GroupKey], context: RecoverContext, runtime: Runtime, monitor: Monitor) -> Distilled:
+        settings = self.recipe.recover
+        if not settings.optimise:  # RDED, random images and the coresets choose real images, and stop.
+            start = starting_images(Group(keys[0], context))
+            monitor.advance(len(start))
+            monitor.numbers()
+            return Distilled(start)
+
+        total, (logs, pictures) = settings.iterations, (10, 2) if len(self.groups) > 10 else (50, 10)
+        remedy = "Lower recover.lr or the loss's weights, such as recover.r_bn, or set runtime.precision=fp32."
+        if not any(needs.has_parts for needs in self.needs):
+            remedy = "Lower the algorithm's rates in recover.options, or set runtime.precision=fp32."
+        driver = Driver(total, self._checkpoint(keys), runtime, monitor, max(1, total // logs), remedy)
+        stage = Recover(Group(keys[0], context, keys[1:], driver.done))
+        rows = context.mosaic.tiles * sum(key.rows for key in keys)
+
+        def draw() -> None:
+            monitor.picture("images", context.space.to_pixels(stage.result().images.detach()))
+
+        looks = dict.fromkeys([*range(0, total, max(1, total // pictures)), total], draw)
+        driver.run(lambda number: (rows, stage.step(number)), stage.state, looks)
+        if context.real_images:
+            context.real_images.forget()
+        return stage.result()
+
+    def pass_size(self, runtime: Runtime) -> int:
+        """The most images, or tiles, that the teacher sees at once."""
+        rows = max((key.rows for key in self.groups), default=1)
+        groups_a_rank = -(-len(self.groups) // runtime.ranks.size)
+        together = min(groups_a_pass(self.recipe.recover, rows, runtime.device), groups_a_rank)
+        return self.results.mosaic.tiles * rows * together
+
+    def context(
+        self, runtime: Runtime, teachers: Sequence[Callable[[], nn.Module]], train: Source | None = None
+    ) -> RecoverContext:
+        """A dry run gives stand-ins for the `teachers`, and a few of the real images as `train`."""
+        recipe, model_info, split = self.recipe, self.results.model_info, self.inputs.split
+        seed, is_real_run = recipe.seed_of("recover"), train is None
+        zca = zca_of(recipe, split, model_info.preprocessing) if is_real_run else None
+        space, real, stored = Space(model_info.preprocessing, runtime.device, zca), None, None
         if any(needs.real_images for needs in self.needs):
-            indices = model_info.classes.indices(split.train.classes, split.train.where)
+            train = split.train if train is None else train
+            indices = model_info.classes.indices(train.classes, train.where)
             # On a CPU, the teacher takes far longer than decoding does, as if the images were cached.
             workers = runtime.workers(all_cached=True)
-            real = RealImages(split.train, indices, model_info.preprocessing, seed, runtime.device, workers)
+            real = RealImages(train, indices, space, seed, workers, capacity_bytes(recipe.data.cache_mb))
+            stored = self.teacher.stored_features(split) if self.teacher and is_real_run else None
+        experts = self.inputs.experts if self.needs[-1].experts and is_real_run else None
         return RecoverContext(
-            self.recipe.recover,
+            recipe.recover,
             seed,
-            self.teacher.loaders() if self.teacher else [],
-            model_info.preprocessing,
+            [partial(without_whitening, load) for load in teachers],  # The images are whitened already.
+            space,
             len(model_info.classes.names),
             real,
             self.pass_size(runtime),
-            runtime,
-            self.teacher.stored_features(split) if self.teacher and real else None,
+            runtime if any(needs.has_parts for needs in self.needs) else runtime.without_fp16(),
+            recipe.student,
+            experts.load(runtime.device) if experts else None,
+            stored.rows if stored else None,
             self.teacher is not None and self.teacher.is_pretrained,
         )
 
@@ -131,8 +131,11 @@ class RecoverJob(Job):
         return self.output.checkpoint(keys[0].name + (f"x{len(keys)}" if len(keys) > 1 else ""))
 
     def _my_passes(self, runtime: Runtime, monitor: Monitor) -> list[list[GroupKey]]:
-        """A run of the missing groups, so that few ranks need any one class. Starts the monitor at the right step."""
-        ranks, settings, folder = runtime.ranks, self.recipe.recover, self.output.folder
+        """A run of the missing groups, so that few ranks need any one class. Starts the monitor at the right step.
+
+        A pass is one group, or on a GPU a few small ones.
+        """
+        ranks, settings = runtime.ranks, self.recipe.recover
 
         def into_passes(keys: Sequence[GroupKey]) -> list[list[GroupKey]]:
             passes = []
@@ -141,9 +144,7 @@ class RecoverJob(Job):
                 passes += [alike[start : start + count] for start in range(0, len(alike), count)]
             return passes
 
-        missing = ranks.from_first(
-            lambda: [key for key in self.groups if not all((folder / name).exists() for name in self.files_of(key))]
-        )
+        missing = ranks.from_first(lambda: [key for key in self.groups if not self.results.has(key)])
         passes = into_passes([missing[at] for at in np.array_split(np.arange(len(missing)), ranks.size)[ranks.rank]])
         steps = settings.iterations if settings.optimise else 1
         begun = sum(saved.step for keys in passes if (saved := load_checkpoint(self._checkpoint(keys))))
@@ -151,54 +152,13 @@ class RecoverJob(Job):
         monitor.start(total, total - len(passes) * steps + begun)
         return passes
 
-    def _steps(self, groups: list[Group], runtime: Runtime, monitor: Monitor) -> RoundSteps:
-        iterations = self.recipe.recover.iterations
-        logs, pictures = (10, 2) if len(self.groups) > 10 else (50, 10)
-        remedy = "Lower recover.lr or the loss's weights, such as recover.r_bn, or set runtime.precision=fp32."
-        checkpoint = self._checkpoint([group.key for group in groups])
-        steps = Steps(iterations, checkpoint, runtime, monitor, max(1, iterations // logs), remedy)
-
-        def of_round(
-            numbers: range, canvas: Canvas, objective: Objective, optimizer: torch.optim.Optimizer
-        ) -> Iterator[Step]:
-            def draw() -> None:
-                monitor.picture("images", self.model_info.preprocessing.to_pixels(canvas().detach()))
-
-            state = {"recover": canvas.module, "loss": objective.state}
-            for step in steps.of(state, optimizer, numbers, draw, max(1, iterations // pictures)):
-                step.images = sum(len(group.targets) for group in groups)
-                groups[0].begin_step(step.number)
-                yield step
-
-        return of_round
-
-    def save(self, groups: list[Group], images: torch.Tensor, labels: Sequence[torch.Tensor]) -> None:
-        """`images`: normalised. `labels`: float32 [rows, classes] from each teacher's loss, or none."""
-        settings, output = self.recipe.recover, self.output
-        if not images.isfinite().all():
-            raise RedistillError(f"recover.start {settings.start} gave images that are NaN or infinite")
-        keys = [group.key for group in groups]
-        names = [name for key in keys for name in self.files_of(key)]
-        whole = self.model_info.preprocessing.to_pixels(self.mosaic.assembled(images, len(keys[0].classes)))
-        pixels = (whole * 255).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
-        if labels:  # They wait in a file of their own, until the ranks meet.
-            by_image = self.mosaic.labels_by_image(torch.stack([*labels]).mean(0).detach().cpu(), len(keys[0].classes))
-            learnt = {name: label.clone() for name, label in zip(names, by_image, strict=True)}
-            write_checkpoint(output.checkpoint(f"labels-{keys[0].name}"), Checkpoint(0, learnt, {}))
-
-        def write() -> None:
-            for name, image in zip(names, pixels, strict=True):
-                if not (output.folder / name).exists():
-                    output.write(name, encode(image, settings.format, settings.image_quality))
-            self._checkpoint(keys).unlink(missing_ok=True)
-
-        in_background(write)
-
     def _report_recognition(self, runtime: Runtime) -> None:
         """Images that their own teacher gets wrong teach a student nothing, though every loss may have fallen."""
-        settings, classes = self.recipe.recover, tuple(range(len(self.model_info.classes.names)))
+        settings, classes = self.recipe.recover, tuple(range(len(self.results.model_info.classes.names)))
         saved = FolderSource(self.output.folder)
-        top1, count = teacher_top1(self.recipe, self.inputs, saved, classes, 1.0, runtime, tiles=self.mosaic.across)
+        top1, count = teacher_top1(
+            self.recipe, self.inputs, saved, classes, 1.0, runtime, tiles=self.results.mosaic.across
+        )
         say(f"recover: the teacher gets {round(top1 * count / 100)} of {count} images right ({top1:.0f} %)")
         if top1 >= (100 + 100 / len(classes)) / 2:
             return
@@ -211,36 +171,3 @@ class RecoverJob(Job):
         warn(
             f"the teacher gets only {top1:.0f} % of the recovered images right, so a student may learn little. {remedy}"
         )
-
-    def _own_labels(self, names: set[str], runtime: Runtime) -> ImageLabels | None:
-        classes = self.model_info.classes.names
-        saved = [load_checkpoint(self.output.checkpoint(f"labels-{key.name}")) for key in self.groups]
-        learnt = {name: label for part in saved if part for name, label in part.tensors.items()}
-        if learnt and not self.copies:
-            return ImageLabels([*classes], learnt)
-        if not (self.teacher and self.asks_teacher):
-            return None
-        images = FolderSource(self.output.folder)
-        own = images.subset(np.flatnonzero([name in names for name in images.names]))
-        present = self.outputs.require_images(self.recipe).classes_for(self.model_info)[1]
-        columns = range(len(classes)) if self.recipe.relabel.all_logits else present
-        return teacher_labels(own, self.mosaic.across, self.teacher, columns, [classes[at] for at in columns], runtime)
-
-    def _finish(self, runtime: Runtime) -> None:
-        output, folder = self.output, self.output.folder
-        names = [name for key in self.groups for name in self.files_of(key)]
-        files = {name: FileEntry.of((folder / name).read_bytes()) for name in names}
-        files |= {name: output.write(name, file.read_bytes()) for name, file in self.copies.items()}
-        labels = self._own_labels(set(files), runtime)
-        with locked(folder, ".lock-manifest", wait_seconds=600):  # Other jobs may be finishing too.
-            if earlier := output.manifest():
-                files |= earlier.files
-            if labels:
-                labels.logits.update(older.logits if (older := read_image_labels(folder)) else {})
-                files[IMAGE_LABELS] = output.write(IMAGE_LABELS, labels.pack())
-            details = (
-                {"teacher": self.model_info.model}
-                if self.teacher
-                else {"card": self.model_info.model_dump(mode="json")}
-            )
-            output.finish(files, details)

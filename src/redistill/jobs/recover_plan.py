@@ -10,32 +10,36 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.images import FolderImages, PlannedImages, are_given
 from redistill.jobs.job import Asked, Products, Stage, Status, Work, differences_of, needs_no_teacher, output_for
 from redistill.jobs.networks import initial_weights, model_info_of_data
-from redistill.jobs.recover import OWN_NETWORKS_PASSES, RecoverJob
+from redistill.jobs.originals import ORIGINAL, require_whitenable
+from redistill.jobs.recover import RecoverJob
+from redistill.jobs.results import Results
 from redistill.jobs.teachers import TeacherInfo
 from redistill.methods import schedules
 from redistill.methods.grouping import GroupKey, class_folders, file_names, make_groups, slots_of
-from redistill.methods.losses.inversion import AUTO_FORMULA
 from redistill.methods.mosaics import Mosaic
-from redistill.methods.registry import Needs, chosen_parts, needs_of, needs_teacher
+from redistill.methods.registry import Needs, chosen_parts, declared_needs, needs_of, needs_teacher
 from redistill.models.folding import find_norms
 from redistill.models.frozen import example_for, frozen
 from redistill.models.info import ModelInfo, Preprocessing
-from redistill.models.registry import build_model, takes_size, try_model
+from redistill.models.registry import model_code, takes_size
+from redistill.recipe.loading import changed
 from redistill.recipe.parts import checked_options
 from redistill.recipe.schema import Recipe, Recover
-from redistill.recipe.stored import IMAGE_LABELS
+from redistill.recipe.stored import IMAGE_LABELS, STORED
 from redistill.runtime.console import notice
 from redistill.sources.decode import require_encoder
+from redistill.sources.folder import FolderSource
 from redistill.sources.listing import has_images
 from redistill.sources.memory import WithMemory
 from redistill.store.files import digest_of_json
-from redistill.store.manifest import Spec
+from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import Output, is_claimed
+from redistill.training.augmentations import AUGMENTATIONS
 
 _MOST_IMAGES = 2_000_000
 
 
-def _teacher_and_model_info(recipe: Recipe, inputs: Products) -> tuple[TeacherInfo | None, ModelInfo]:
+def teacher_and_model_info(recipe: Recipe, inputs: Products) -> tuple[TeacherInfo | None, ModelInfo]:
     """With no teacher, the images take the size and normalisation that the student would find in the real ones."""
     if needs_teacher(recipe):
         teacher = inputs.require_teacher(recipe)
@@ -47,7 +51,7 @@ def _teacher_and_model_info(recipe: Recipe, inputs: Products) -> tuple[TeacherIn
 
 def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
     settings = recipe.recover
-    teacher, model_info = _teacher_and_model_info(recipe, inputs)
+    teacher, model_info = teacher_and_model_info(recipe, inputs)
     image_size = model_info.preprocessing.image_size
     classes = _classes(recipe, inputs, model_info)
     output = _output(recipe, inputs, teacher, model_info)
@@ -57,14 +61,14 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
     needs = needs_of(settings, image_size)
     mosaic = Mosaic.of(settings, image_size)
     folders = class_folders(settings, model_info.classes)
-    require_encoder(settings.format)
+    require_encoder(settings.file_format)
+    if settings.ipc_start is not None and (recipe.keeps_values or needs[-1].student):
+        raise RedistillError(
+            f"recover.ipc_start is set, but with these settings {settings.method} makes a class's images together"
+        )
     scale = settings.own_crop_scale if settings.views == "own" else settings.crop_scale
-    if (
-        settings.optimise
-        and settings.curriculum != "none"
-        and not (scale and scale[0] < scale[1])
-        and not output.ours()
-    ):
+    has_curriculum = any("milestone" in part.keys for part in needs)
+    if has_curriculum and not (scale and scale[0] < scale[1]) and not output.ours():
         raise RedistillError(
             f"recover.method {settings.method} shrinks its crops by a curriculum, but there is no range of crops to "
             "schedule. Set recover.crop_scale, for example to [0.08,1]."
@@ -90,6 +94,10 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
         summary += f", from {real_passes:,} passes over real images"
     if steps:
         summary += f", in {len(groups):,} {'batch' if len(groups) == 1 else 'batches'} of {steps:,} steps"
+    if "recover.student" in output.spec.settings:
+        summary += f", for {recipe.student.model} with the augmentation {recipe.student.augmentation}"
+    if needs[-1].whole_set:
+        summary += ". They are one problem, so one rank makes them all"
 
     copies: dict[str, Path] = {}
     if memory := inputs.split.memory:
@@ -99,23 +107,21 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
             copies |= dict(zip(new_names, memory.files_of(name), strict=True))
         summary += f", and keep {len(copies):,} earlier ones"
 
-    def names() -> list[str]:
-        return [*(name for key in groups for name in file_names(settings, folders, key)), *copies]
+    had_labels = (earlier := output.manifest()) is not None and IMAGE_LABELS in earlier.files
+    labeller = teacher if recipe.train.labels == "image" or had_labels else None
+    results = Results(recipe, output, model_info, mosaic, folders, classes, copies, labeller)
+    is_plug_in = settings.optimise and bool(chosen_parts(settings)[-1].code)
+    may_have_labels = labeller is not None or ((needs[-1].learns_labels or is_plug_in) and not copies)
+    others = [IMAGE_LABELS] * may_have_labels + [ORIGINAL] * recipe.keeps_values + [STORED] * needs[-1].student
 
-    extended = None if output.differences() else output.manifest()
-    had_labels = extended is not None and IMAGE_LABELS in extended.files
-    asks_teacher = teacher is not None and (recipe.train.labels == "image" or had_labels)
-    may_learn_labels = settings.optimise and (needs[-1].learns_labels or bool(chosen_parts(settings)[-1].code))
-    may_have_labels = asks_teacher or (may_learn_labels and not copies)
-    view_area = _view_area(settings, models, model_info.preprocessing) if steps else 1.0
-    flops_a_view = 2 * float(np.mean(flops)) * view_area
-    if own_size := needs[-1].own_networks_size:
-        shape = 2, model_info.preprocessing.channels, own_size
-        flops_a_view *= needs[-1].teacher_share if teacher and teacher.is_pretrained else 0
-        flops_a_view += OWN_NETWORKS_PASSES * try_model("convnet", build_model("convnet", *shape), *shape)
+    def names() -> list[str]:
+        return [*results.names(groups), *copies]
+
+    area = view_area(settings, models, model_info.preprocessing) if steps else 1.0
+    flops_a_view = 2 * float(np.mean(flops)) * area * needs[-1].teacher_share
     work = Work(
         summary=summary,
-        files=lambda: [*names(), IMAGE_LABELS] if may_have_labels else names(),
+        files=lambda: [*names(), *others],
         disk_bytes=count * model_info.preprocessing.channels * mosaic.image_size**2,
         cache_bytes=0,
         flops=flops_a_view * count * mosaic.tiles * steps + sum(flops) * real_passes,
@@ -132,28 +138,14 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
         may_have_labels,
     )
     # Whether a plug-in learns labels shows only once it has run, and `train.labels: own` depends on that.
-    is_undecided = recipe.train.labels == "own" and may_have_labels and bool(chosen_parts(settings)[-1].code)
-    outputs = replace(inputs, images=images, are_certain=not is_undecided)
-    return RecoverJob(
-        recipe,
-        inputs,
-        output,
-        work,
-        outputs,
-        teacher,
-        model_info,
-        groups,
-        folders,
-        needs,
-        mosaic,
-        copies,
-        asks_teacher,
-        real_passes,
-        view_area,
-    )
+    # A plug-in may learn labels. And the folder may hold, or come to hold, images that this job does not make.
+    is_undecided = recipe.train.labels == "own" and may_have_labels and is_plug_in
+    is_shared = bool(output.job or (has_images(output.folder) and {*FolderSource(output.folder).names} - output.ours()))
+    outputs = replace(inputs, images=images, are_certain=not (is_undecided or is_shared))
+    return RecoverJob(recipe, inputs, output, work, outputs, teacher, groups, needs, results, real_passes)
 
 
-def _view_area(settings: Recover, teachers: list[nn.Module], preprocessing: Preprocessing) -> float:
+def view_area(settings: Recover, teachers: list[nn.Module], preprocessing: Preprocessing) -> float:
     """A smaller round has smaller views, unless a teacher takes only its own size."""
     full, area = preprocessing.image_size, 0.0
     for size, steps in schedules.rounds(settings, full):
@@ -229,12 +221,13 @@ def _spec(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_i
         identities["class names and preprocessing"] = digest_of_json(
             [model_info.classes.names, model_info.preprocessing.model_dump()]
         )
-    if (settings.r_bn, settings.loss, settings.optimise) == ("auto", "inversion", True):
-        identities["formula of recover.r_bn"] = AUTO_FORMULA
     image_size = model_info.preprocessing.image_size
     needs = needs_of(settings, image_size)
     other_keys = []
-    if any(part.real_images for part in needs):
+    require_whitenable(recipe)
+    if needs[-1].experts:
+        identities["experts"] = inputs.experts.spec.identity if inputs.experts else "none"
+    if any(part.real_images for part in needs) or recipe.data.whiten != "none":
         purpose = f"recover.method {settings.method}"
         identities |= inputs.split.train_inputs(purpose, recipe.seed_of("recover"))
         other_keys.append("data.skip_unreadable")
@@ -242,10 +235,14 @@ def _spec(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_i
     shaping["recover.options"] = checked_options(parts, settings.options, "recover")
     shaping["recover.mosaic"] = Mosaic.of(settings, image_size).across
     shaping["recover.quality"] = settings.image_quality
-    if any(part.divides_classes for part in needs):
+    if settings.student == "auto" or not _is_for_a_student(settings):
+        del shaping["recover.student"]
+    elif needs[-1].student:
+        identities |= model_code(recipe.student.model) | AUGMENTATIONS[recipe.student.augmentation].code
+    if any(part.divides_classes for part in needs) or recipe.keeps_values:
         shaping["recover.ipc"] = settings.ipc
-    for part in parts:
-        identities |= part.code
+    for part, its_needs in zip(parts, needs, strict=True):
+        identities |= part.inputs(settings.options, "recover") | dict(its_needs.formulas)
     extent = {"recover.ipc": settings.ipc} if settings.ipc_start is None else {}
     return Spec(kind="images", settings=shaping, inputs=identities, extent=extent)
 
@@ -257,7 +254,7 @@ def _output(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model
 
 def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
     settings = recipe.recover
-    teacher, model_info = _teacher_and_model_info(recipe, inputs)
+    teacher, model_info = teacher_and_model_info(recipe, inputs)
     output = _output(recipe, inputs, teacher, model_info)
     differences = differences_of(output)
     manifest = output.manifest()
@@ -286,6 +283,31 @@ def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
     return Status(output, differences, done)
 
 
+def _is_for_a_student(settings: Recover) -> bool:
+    return declared_needs(settings)[-1].student or any(part.code for part in chosen_parts(settings))
+
+
+def settle(recipe: Recipe, base: Recipe) -> Recipe:
+    """Replaces each auto of `recover.student`: by what the stored images were made for, or else from `base.train`."""
+    settings, folder = recipe.recover, recipe.folder("recover")
+    try:
+        if are_given(folder) or not _is_for_a_student(settings):
+            return recipe
+        student = recipe.model_copy(update={"train": base.train}).student.model_dump(mode="json")
+        of_augmentation = AUGMENTATIONS[student["augmentation"]].options_type.model_fields
+    except RedistillError:  # A command that does not run recover may lack the plug-ins.
+        return recipe
+    student["options"] = {key: value for key, value in student["options"].items() if key in of_augmentation}
+    record = read_manifest(folder / MANIFEST) or read_manifest(folder / ".progress.json")
+    recorded = record.spec.settings if record else {}
+    if "recover.student" in recorded:
+        stated = {} if settings.student == "auto" else settings.student.model_dump(exclude_defaults=True)
+        student = recorded["recover.student"] | stated
+    elif record and settings.student == "auto" and not declared_needs(settings)[-1].student:
+        return recipe  # The images were begun by a plug-in that knew of no student.
+    return changed(recipe, {"recover.student": student})
+
+
 def unneeded(recipe: Recipe, alone: bool) -> str | None:
     folder = recipe.folder("recover")
     reason = None if alone else needs_no_teacher(recipe)
@@ -306,11 +328,12 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 
 STAGE = Stage(
     name="recover",
-    spec=lambda recipe, inputs: _spec(recipe, inputs, *_teacher_and_model_info(recipe, inputs)),
+    spec=lambda recipe, inputs: _spec(recipe, inputs, *teacher_and_model_info(recipe, inputs)),
     status=status,
     plan=plan,
     unneeded=unneeded,
     is_read=lambda recipe: True,
     read=read,
+    settle=settle,
     reuse="To use those images as they are, run `redistill relabel` and `redistill train` alone.",
 )

@@ -1,16 +1,17 @@
 """Relabel's job: the batches to label, the codec, the store's identity and its files."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 
 import numpy as np
 import torch
 
-from redistill.batches.stream import stream
+from redistill.batches.stream import in_order, stream
 from redistill.batches.views import Batch, Views
+from redistill.engine.driver import Driver
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.jobs.batching import labeller_for, layout_for, planned_views, planner_for
@@ -19,17 +20,16 @@ from redistill.labels.codecs import Choice, Fitted, unpack_codec
 from redistill.labels.plan import Plan
 from redistill.labels.store import CODEC, LabelStore, Layout, catalog_bytes
 from redistill.labels.writing import LabelWriter, choose_codec
-from redistill.models.frozen import Labeller
 from redistill.recipe.schema import Recipe
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
+from redistill.runtime.ranks import Ranks
+from redistill.stages.relabel import Relabel
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.training.learner import Scalars
 
 _ALWAYS_READ_BYTES = 250_000_000
 _MOST_SHARDS = 200_000
-
-WriteShard = Callable[[range, list[Plan], list[torch.Tensor]], None]
-"""Takes a shard, and the plan and float32 [views, classes] logits of each of its batches."""
 
 
 @dataclass(frozen=True)
@@ -41,59 +41,44 @@ class RelabelJob(Job):
     def uses_teacher(self) -> bool:
         return True
 
-    def teacher(self, runtime: Runtime) -> Labeller:
-        return labeller_for(self.recipe, self.layout, self.inputs.require_teacher(self.recipe), runtime)
+    def stage(self, runtime: Runtime) -> Relabel:
+        return Relabel(labeller_for(self.recipe, self.layout, self.inputs.require_teacher(self.recipe), runtime))
 
     def batches(self, views: Views, numbers: Iterable[int], runtime: Runtime) -> Generator[Batch, None, None]:
-        """Batches are numbered straight through the epochs."""
-        return stream(views, (BatchKey(*divmod(number, self.layout.batches)) for number in numbers), runtime)
+        return stream(views, in_order(numbers, self.layout.batches), runtime)
 
-    @contextmanager
-    def writing(
-        self, teacher: Labeller, runtime: Runtime, monitor: Monitor
-    ) -> Iterator[tuple[list[range], Iterator[Batch], WriteShard]]:
-        """This rank's shards, their batches in order, and a function that stores a shard. At the end, the manifest."""
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        """Each rank labels its share of the shards that are missing. A shard is a range of batches, in one file."""
         layout, ranks, images = self.layout, runtime.ranks, self.inputs.require_images(self.recipe)
-        views = planned_views(self.recipe, layout, images, runtime.device)
-        writer = LabelWriter(self.output, layout, ranks.from_first(lambda: _fit_codec(self, views, teacher, runtime)))
+        stage, views = self.stage(runtime), planned_views(self.recipe, layout, images, runtime.device)
+        writer = LabelWriter(self.output, layout, ranks.from_first(lambda: _fit_codec(self, views, stage, runtime)))
         shards = _my_share(layout, writer, runtime, monitor)
         if monitor.step == 0:
             monitor.picture("batch", layout.model_info.preprocessing.to_pixels(views[BatchKey(0, 0)].images))
 
-        def watched(batches: Iterator[Batch]) -> Iterator[Batch]:
-            for batch in batches:
-                runtime.watch.stop_if_asked()
-                monitor.advance(len(batch))
-                yield batch
+        def step(number: int) -> tuple[int, Scalars]:
+            stage.step(batch := next(batches))
+            return len(batch), {}
 
-        numbers = (number for shard in shards for number in shard)
+        def write(shard: range) -> None:
+            labelled = stage.collect()
+            logits = torch.from_numpy(np.concatenate([logits for _, logits in labelled]))
+            monitor.numbers(confidence=100 * logits.softmax(dim=1).amax(dim=1).mean().item())
+            writer.write(shard, labelled)
+
+        numbers = [number for shard in shards for number in shard]
+        writes = {end: partial(write, shard) for end, shard in zip(accumulate(map(len, shards)), shards, strict=True)}
         with ranks.apart(), writer, closing(self.batches(views, numbers, runtime)) as batches:
-            yield shards, watched(batches), partial(write_shard, writer, monitor)
+            Driver(len(numbers), self.output.checkpoint(), replace(runtime, ranks=Ranks()), monitor).run(
+                step, looks=writes
+            )
 
         files = {name: entry for part in ranks.gather(writer.files) for name, entry in part.items()}
         if ranks.first:
             writer.finish(images.open().catalog(views.fetch.targets), files)
 
 
-def write_shard(
-    writer: LabelWriter, monitor: Monitor, shard: range, plans: list[Plan], logits: list[torch.Tensor]
-) -> None:
-    """The logits stay on the device until here, so the host never waits within a shard."""
-    together = _storable(torch.cat(logits))
-    monitor.numbers(confidence=100 * together.softmax(dim=1).amax(dim=1).mean().item())
-    parts = together.cpu().split([len(plan) for plan in plans])
-    writer.write(shard, [(plan, part.numpy()) for plan, part in zip(plans, parts, strict=True)])
-
-
-def _storable(logits: torch.Tensor) -> torch.Tensor:
-    if not logits.abs().max() < torch.finfo(torch.float16).max:
-        raise RedistillError(
-            "relabel: the teacher's logits are NaN or huge. Check its weights, or set runtime.precision=fp32."
-        )
-    return logits
-
-
-def _fit_codec(job: RelabelJob, views: Views, teacher: Labeller, runtime: Runtime) -> Fitted:
+def _fit_codec(job: RelabelJob, views: Views, stage: Relabel, runtime: Runtime) -> Fitted:
     """Fitted once, on the first views. A run that resumes or repairs the store finds it on disk."""
     path = job.output.folder / CODEC
     if path.exists() and (fitted := unpack_codec(path.read_bytes())):
@@ -103,7 +88,8 @@ def _fit_codec(job: RelabelJob, views: Views, teacher: Labeller, runtime: Runtim
         with closing(job.batches(views, count(), runtime)) as batches:
             for batch in batches:
                 runtime.watch.stop_if_asked()
-                yield batch.plan, _storable(teacher(batch.images, batch.plan.teacher_group)).cpu().numpy()
+                stage.step(batch)
+                yield from stage.collect()
 
     with closing(labelled()) as sample:
         fitted = job.codec.fit(sample)

@@ -7,32 +7,36 @@ import numpy as np
 
 from redistill.batches.cache import ImageCache, capacity_bytes, decoded_bytes
 from redistill.batches.planner import RandomPlanner
-from redistill.batches.stream import stream
+from redistill.batches.stream import in_order
 from redistill.batches.views import Views
-from redistill.fetcher import BatchKey
+from redistill.engine.training import Training
 from redistill.jobs.freezing import FrozenNetwork, HeadTraining
 from redistill.jobs.images import are_given
 from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, needs_no_teacher, output_for
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks, model_info_of_data
+from redistill.jobs.originals import require_whitenable, whitening_of
 from redistill.jobs.scoring import require_above_chance, validation_images, without_overlap
 from redistill.jobs.teachers import MODEL, GivenTeacher, SqueezedTeacher, TeacherDetails, training_key
-from redistill.methods.registry import needs_teacher
+from redistill.methods.registry import chosen_parts, needs_teacher
 from redistill.models import weights
 from redistill.models.frozen import head_of
 from redistill.models.info import ModelInfo
 from redistill.models.registry import model_code, try_model
-from redistill.recipe.schema import NO_TEACHER, Augmentation, Network, Recipe
+from redistill.models.whitening import Whitening
+from redistill.recipe.schema import NO_TEACHER, Augmentation, Network, Recipe, Supervised
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
+from redistill.runtime.metrics import Monitor
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
+from redistill.stages.squeeze import Squeeze
 from redistill.store.features import FEATURES, pack_features
 from redistill.store.files import pack_tensors
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
 from redistill.store.output import is_output
+from redistill.training.changing import changed_batches
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
 from redistill.training.probe import feature_batches
-from redistill.training.training import Training
 from redistill.training.validation import Validation
 
 _SHAPING = ("data.image_size", "data.channels", "data.mean", "data.std", "data.skip_unreadable", "teacher.model")
@@ -51,7 +55,13 @@ class SqueezeJob(Job):
             return super().on_its_ranks(runtime)
         return ranks_for_batchnorm(self.plans.batch_size, self.recipe.squeeze, runtime)
 
-    def begin(self, runtime: Runtime) -> Training:
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        whiten = whitening_of(self.recipe, self.inputs.split, self.model_info.preprocessing, runtime.device)
+        training = self._begin(runtime, whiten)
+        training.run(Squeeze, monitor)
+        self._save(training, runtime, whiten)
+
+    def _begin(self, runtime: Runtime, whiten: Whitening | None) -> Training:
         recipe, settings, model_info = self.recipe, self.recipe.squeeze, self.model_info
         preprocessing, train, seed = model_info.preprocessing, self.inputs.split.train, recipe.seed_of("squeeze")
         runtime.seed_torch(seed)
@@ -73,20 +83,23 @@ class SqueezeJob(Job):
         return Training(
             Learner(model, preprocessing.channels, settings, self.plans.batch_size, runtime),
             *schedule,
-            lambda steps: stream(views, (BatchKey(*divmod(step, self.plans.batches)) for step in steps), runtime),
-            Validation(self.val, preprocessing, recipe.data.val_crop, spare, runtime) if self.val else None,
+            lambda steps: changed_batches(views, in_order(steps, self.plans.batches), steps, runtime, whiten),
+            Validation(self.val, preprocessing, recipe.data.val_crop, spare, runtime, whiten=whiten)
+            if self.val
+            else None,
             self.output.checkpoint(),
             preprocessing,
         )
 
-    def save(self, training: Training, runtime: Runtime) -> None:
+    def _save(self, training: Training, runtime: Runtime, whiten: Whitening | None) -> None:
         """A frozen backbone's features are kept too, for recover and for a student on the same backbone."""
         model, scores = training.result()
         if not runtime.ranks.first:
             return
         if scores.top1 is not None:
             require_above_chance(scores.top1, len(self.model_info.classes.names), scores.val_images)
-        contents = {MODEL: pack_tensors(weights.plain_state(model), self.model_info.model_dump(mode="json"))}
+        state = weights.plain_state(model) | (whiten.stored() if whiten else {})
+        contents = {MODEL: pack_tensors(state, self.model_info.model_dump(mode="json"))}
         if isinstance(training, HeadTraining):
             contents[FEATURES] = pack_features(training.network.features)
         files = {name: self.output.write(name, data) for name, data in contents.items()}
@@ -106,7 +119,7 @@ def plan(recipe: Recipe, inputs: Products) -> SqueezeJob:
     model_info = model_info_of_data(recipe, inputs.split, recipe.teacher.model, initial_weights(settings))
     preprocessing, classes = model_info.preprocessing, len(model_info.classes.names)
     teacher = SqueezedTeacher(recipe, output.spec, model_info)
-    epochs = _epochs(recipe, len(train))
+    epochs = epochs_of(settings, len(train))
     balance = members_by_class(train) if settings.balance else None
     seed = recipe.seed_of("squeeze")
     views = Augmentation(batch_size=settings.batch_size, crop="none", mix="none") if settings.freeze else settings
@@ -142,17 +155,18 @@ def shape_of(model_info: ModelInfo) -> tuple[int, int, int]:
     return len(model_info.classes.names), model_info.preprocessing.channels, model_info.preprocessing.image_size
 
 
-def _epochs(recipe: Recipe, images: int) -> int:
-    if recipe.squeeze.epochs != "auto":
-        return recipe.squeeze.epochs
-    if recipe.squeeze.freeze:
+def epochs_of(settings: Supervised, images: int) -> int:
+    if settings.epochs != "auto":
+        return settings.epochs
+    if getattr(settings, "freeze", False):
         return int(np.clip(200_000 // images, 10, 300))
-    if recipe.squeeze.init:
+    if getattr(settings, "init", None):
         return int(np.clip(5_000 // images, 3, 30))
     return int(np.clip(200_000 // images, 10, 100))
 
 
 def spec(recipe: Recipe, inputs: Products) -> Spec:
+    require_whitenable(recipe)
     identities = inputs.split.train_inputs("training a teacher", recipe.seed_of("squeeze"))
     if init := initial_weights(recipe.squeeze):
         identities["initial weights"] = weights.identity(recipe.teacher.model, init)
@@ -180,7 +194,7 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
         return reason
     is_new = not is_output(folder) and recipe.train.labels in ("hard", "image", "own")
     if is_new and not are_given(recipe.folder("recover")) and not needs_teacher(recipe):
-        return f"{recipe.recover.loss} and {recipe.train.labels} labels need no teacher"
+        return f"{chosen_parts(recipe.recover)[-1].name} and {recipe.train.labels} labels need no teacher"
     return None
 
 

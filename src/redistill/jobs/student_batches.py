@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from redistill.batches.render import render_floats
@@ -16,16 +14,18 @@ from redistill.batches.views import Batch, Views
 from redistill.fetcher import BatchKey
 from redistill.jobs.batching import in_columns, layout_for, planned_views
 from redistill.jobs.job import Products
-from redistill.jobs.originals import Original
+from redistill.jobs.originals import ORIGINAL, Original, whitening_of
 from redistill.jobs.origins import Origin
 from redistill.labels.image_labels import ImageLabels
+from redistill.labels.plan import Plan
 from redistill.labels.store import Layout
 from redistill.models.info import ModelInfo
+from redistill.models.whitening import Whitening
 from redistill.recipe.schema import Augmentation, Network, Recipe
 from redistill.runtime.context import Runtime, random_state
 from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
-from redistill.training.augmentations import augmentation_of
+from redistill.training.changing import changed_batches
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def replay_keys(steps: range, epochs: int, batches: int, seed: int) -> Iterator[
 class LabelSource(ABC):
     layout: Layout
     original: Original | None = None
+    whitens = False
+    """Whether its batches come whitened already. Views that a teacher labels are whitened afterwards."""
     made_labels: ImageLabels | None = None
     """Those that the teacher gave to images with none of their own, once this is open."""
 
@@ -71,6 +73,16 @@ class LabelSource(ABC):
     def distinct_epochs(self) -> int:
         """Those whose views have not come before."""
         return self.epochs
+
+    @cached_property
+    def whitening(self) -> Whitening | None:
+        """That in which the student works."""
+        recipe, preprocessing = self._recipe, self.layout.model_info.preprocessing
+        if self.original:
+            return self.original.whitening(preprocessing)
+        if recipe.data.whiten != "none" and (images := self._inputs.require_images(recipe)).keeps_values:
+            return Original.read(images.folder / ORIGINAL).whitening(preprocessing)
+        return whitening_of(recipe, self._inputs.split, preprocessing, torch.device("cpu"))
 
     def check(self) -> float:
         """Refuse what cannot work. Returns the FLOPs that labelling one view takes during training."""
@@ -120,34 +132,22 @@ class FreshViews(LabelSource):
     def _views(self, runtime: Runtime, part: tuple[int, int]) -> Views:
         return planned_views(self._recipe, self.layout, self._inputs.require_images(self._recipe), runtime.device, part)
 
-    def _as_imported(self, device: torch.device) -> Callable[[Batch], torch.Tensor] | None:
-        """Gives a batch's views of the import's own values or, for other images, in its whitening."""
-        if self.original is None:
-            return None
-        preprocessing, images = self.layout.model_info.preprocessing, self._inputs.require_images(self._recipe)
-        values = self.original.values_of(self._source(), images.folder)
-        if values is None:
-            whitening = self.original.whitening(preprocessing)
-            return None if whitening is None else lambda batch: whitening.to(device)(batch.images)
-        on_device = values.to(device).expand(-1, preprocessing.channels, -1, -1)
-        mean, std = (0.0, 1.0) if self.original.is_whitened else preprocessing.tensors(device)
-        return lambda batch: (render_floats(on_device, batch.plan, len(batch), preprocessing.image_size) - mean) / std
-
     def _source(self) -> FolderSource:
         images = self._inputs.require_images(self._recipe).open()
         return in_columns(images, self.layout.model_info.classes, self.layout.columns)
 
     def _augmented(self, views: Views, steps: range, runtime: Runtime) -> Generator[Batch, None, None]:
-        settings, seed = self._recipe.train, self._recipe.seed_of("train")
-        augment, generator = augmentation_of(settings), torch.Generator(runtime.device)
-        as_imported = self._as_imported(runtime.device)
-        with closing(self._stream(views, steps, self.epochs, runtime)) as batches:
-            for step, batch in zip(steps, batches, strict=True):
-                if as_imported:
-                    batch = replace(batch, images=as_imported(batch))
-                if settings.augmentation != "none":
-                    key = seed, step, views.fetch.part[0], 1
-                    generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-                    runtime.seed_torch(*key, 1)  # For one that draws from the global generator, as torchvision's do.
-                    batch = replace(batch, images=augment(batch.images, generator))
-                yield batch
+        seed = self._recipe.seed_of("train")
+        keys = replay_keys(steps, self.epochs, self.layout.batches, seed)
+        render = self._renderer_of_values(runtime.device)
+        whiten = self.whitening.to(runtime.device) if self.whitening and self.whitens and not render else None
+        return changed_batches(views, keys, steps, runtime, whiten, self._recipe.train, seed, render)
+
+    def _renderer_of_values(self, device: torch.device) -> Callable[[Plan, int], torch.Tensor] | None:
+        """Draws views of the set's own values, which the image files clip and round."""
+        preprocessing, images = self.layout.model_info.preprocessing, self._inputs.require_images(self._recipe)
+        if self.original is None or (values := self.original.values_of(self._source(), images.folder)) is None:
+            return None
+        on_device = values.to(device).expand(-1, preprocessing.channels, -1, -1)
+        mean, std = (0.0, 1.0) if self.original.is_whitened else preprocessing.tensors(device)
+        return lambda plan, count: (render_floats(on_device, plan, count, preprocessing.image_size) - mean) / std

@@ -19,6 +19,7 @@ from redistill.models.classes import Classes
 from redistill.models.files import read_class_names
 from redistill.models.info import ModelInfo
 from redistill.models.registry import build_model, family, try_model
+from redistill.models.whitening import Whitened, Whitening
 from redistill.recipe.schema import Network, Recipe
 from redistill.sources.split import Split
 from redistill.store.features import StoredFeatures
@@ -176,7 +177,9 @@ class SqueezedTeacher(TeacherInfo):
         state = safetensors.torch.load(
             require_manifest(self._folder, "teacher", "squeeze").read_file(self._folder, MODEL)
         )
-        return weights.restore(self.model_info.model, state, *self._shape, str(self._folder / MODEL))
+        whitening = Whitening.taken_from(state)
+        model = weights.restore(self.model_info.model, state, *self._shape, str(self._folder / MODEL))
+        return Whitened(whitening, model) if whitening else model
 
     def _main_for_checks(self) -> nn.Module:
         manifest = read_manifest(self._folder / MANIFEST) if family(self.model_info.model) == "hf" else None

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Generator
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,34 +13,41 @@ from torch import nn
 
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.views import Batch
+from redistill.engine.training import Training
+from redistill.errors import RedistillError
 from redistill.jobs.freezing import FrozenNetwork
+from redistill.jobs.images import PlannedImages
 from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for, with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks
-from redistill.jobs.originals import WHITENING, Whitening
+from redistill.jobs.originals import require_whitenable
 from redistill.jobs.scoring import validation_images, without_overlap
 from redistill.jobs.student_batches import LabelSource
 from redistill.jobs.teachers import MODEL
+from redistill.methods.registry import declared_needs
 from redistill.models import weights
 from redistill.models.classes import Classes
 from redistill.models.frozen import head_of
 from redistill.models.info import ModelInfo, Preprocessing
 from redistill.models.registry import input_channels, model_code, sample_answers, try_model
+from redistill.models.whitening import Whitening
+from redistill.recipe import schema
 from redistill.recipe.parts import Part, checked_options
 from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import warn
 from redistill.runtime.context import Runtime
+from redistill.runtime.metrics import Monitor
 from redistill.sources.memory import Memory
 from redistill.sources.source import Source
+from redistill.stages.train import Train
 from redistill.store.files import pack_tensors
-from redistill.store.manifest import Spec, require_manifest
+from redistill.store.manifest import MANIFEST, Spec, read_manifest, require_manifest
 from redistill.store.report import REPORT, ClassGroup, Growth, Report
 from redistill.training.augmentations import AUGMENTATIONS, Resizer, growing_sizes
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
 from redistill.training.losses import chosen_loss
 from redistill.training.probe import EmbeddedBatches
-from redistill.training.training import Training
 from redistill.training.validation import Scores, Validation, centre_share
 
 _SAMPLED_VIEWS = 1024  # From which a head learns the mean and spread of its features.
@@ -71,18 +78,29 @@ class TrainJob(Job):
         """The student's classes, channels and image size."""
         return len(self.labels.layout.columns), self.channels, self.preprocessing.image_size
 
-    def begin(self, runtime: Runtime) -> Training:
-        settings, layout, seed = self.recipe.train, self.labels.layout, self.recipe.seed_of("train")
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        if self.output.manifest():  # A finished student comes here only if the validation images have changed.
+            self._score_again(runtime)
+            return
+        training = self._begin(runtime)
+        training.run(Train, monitor)
+        self._save(*training.result(), runtime)
+
+    def _begin(self, runtime: Runtime) -> Training:
+        settings, layout, seed = _with_own_rate(self.recipe), self.labels.layout, self.recipe.seed_of("train")
         labels = self.labels.open(runtime)
         runtime.seed_torch(seed, 1)
         model = initial_model(settings.model, initial_weights(settings), *self.shape)
         sizes = growing_sizes(settings.first_image_size, self.preprocessing.image_size)
         resize = Resizer(layout.model_info.preprocessing, self.preprocessing, sizes, runtime.device)
+        whiten = None if self.labels.whitens else self._whitening(runtime)
 
         def batches(steps: range) -> Generator[Batch, None, None]:
             with closing(labels.batches(steps)) as labelled:
                 for step, batch in zip(steps, labelled, strict=True):
-                    yield resize(batch, step / self.work.steps)
+                    yield resize(
+                        replace(batch, images=whiten(batch.images)) if whiten else batch, step / self.work.steps
+                    )
 
         schedule = settings, seed, self.labels.epochs, layout.batches
         spare = capacity_bytes(self.recipe.data.cache_mb) - labels.cached_bytes
@@ -96,24 +114,20 @@ class TrainJob(Job):
         return Training(learner, *schedule, batches, validation, self.output.checkpoint(), self.preprocessing)
 
     def _frozen(self, model: nn.Module, runtime: Runtime) -> FrozenNetwork:
-        settings = self.recipe.train
+        settings = _with_own_rate(self.recipe)
         return FrozenNetwork(self, settings.model, model, self.channels, self.preprocessing, settings, runtime)
 
     def _validation(self, cache_bytes: int, runtime: Runtime) -> Validation | None:
         if self.val is None:
             return None
-        whitening = self._whitening()
-        whiten = whitening.to(runtime.device) if whitening else None
+        whiten = self._whitening(runtime)
         return Validation(self.val, self.preprocessing, self.recipe.data.val_crop, cache_bytes, runtime, whiten=whiten)
 
-    def _whitening(self) -> Whitening | None:
-        return self.labels.original.whitening(self.preprocessing) if self.labels.original else None
+    def _whitening(self, runtime: Runtime) -> Whitening | None:
+        return self.labels.whitening and self.labels.whitening.to(runtime.device)
 
-    def is_trained(self) -> bool:
-        return self.output.manifest() is not None
-
-    def score_again(self, runtime: Runtime) -> None:
-        settings, folder = self.recipe.train, self.output.folder
+    def _score_again(self, runtime: Runtime) -> None:
+        settings, folder = _with_own_rate(self.recipe), self.output.folder
         state = safetensors.torch.load(require_manifest(folder, "student", "train").read_file(folder, MODEL))
         Whitening.taken_from(state)
         model = weights.restore(settings.model, state, *self.shape, str(folder / MODEL))
@@ -122,9 +136,9 @@ class TrainJob(Job):
             scores = network.scores(network.validation(self.val))
         else:
             scores = Learner(model, self.channels, settings, 0, runtime).validate(self._validation(0, runtime))
-        self.save(model, scores, runtime)
+        self._save(model, scores, runtime)
 
-    def save(self, model: nn.Module, scores: Scores, runtime: Runtime) -> None:
+    def _save(self, model: nn.Module, scores: Scores, runtime: Runtime) -> None:
         if not runtime.ranks.first:
             return
         scores.tell_of_hidden_failures("student")
@@ -153,8 +167,8 @@ class TrainJob(Job):
             growth=_growth(scores, layout.class_names, self.inputs.split.memory),
         )
         state = weights.plain_state(model)
-        if whitening := self._whitening():
-            state |= whitening.state_dict(prefix=WHITENING)
+        if self.labels.whitening:
+            state |= self.labels.whitening.stored()
         files = dict(earlier.files) if (earlier := output.manifest()) else {}
         files[MODEL] = output.write(MODEL, pack_tensors(state, model_info.model_dump(mode="json")))
         files[REPORT] = output.write(REPORT, report.as_json().encode())
@@ -165,6 +179,22 @@ class TrainJob(Job):
             on_cpu = weights.restore(model_info.model, weights.plain_state(model), *self.shape, MODEL)
             details["sample answers"] = sample_answers(on_cpu, *self.shape[1:])
         output.finish(files, details)
+
+
+def _with_own_rate(recipe: Recipe) -> schema.Train:
+    if recipe.train.lr != "own":
+        return recipe.train
+    manifest = read_manifest(recipe.folder("recover") / MANIFEST)
+    if manifest is None or not manifest.details.get("student_lr", 0) > 0:
+        raise _no_own_rate(recipe)
+    return recipe.train.model_copy(update={"lr": manifest.details["student_lr"]})
+
+
+def _no_own_rate(recipe: Recipe) -> RedistillError:
+    return RedistillError(
+        f"train.lr is own, but the images in {recipe.folder('recover')} come with no learning rate above 0. Only an "
+        "algorithm such as mtt learns one. Set train.lr to a number."
+    )
 
 
 def _growth(scores: Scores, class_names: list[str], memory: Memory | None) -> Growth | None:
@@ -188,6 +218,10 @@ def plan(recipe: Recipe, inputs: Products) -> TrainJob:
     labels = LABEL_SOURCES[settings.labels](recipe, inputs)
     layout, columns = labels.layout, len(labels.layout.columns)
     labelling_flops = labels.check()
+    if not isinstance(inputs.images, PlannedImages):
+        _with_own_rate(recipe)
+    elif settings.lr == "own" and not declared_needs(recipe.recover)[-1].student:
+        raise _no_own_rate(recipe)
     preprocessing = _own_preprocessing(recipe, layout.model_info)
     channels = input_channels(settings.model, preprocessing.channels)
 
@@ -268,8 +302,11 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     from_keys = loss.needs.keys if loss else ()
     own_options = {key: value for key, value in options.items() if key in given or key not in from_keys}
     settings |= {"train.epochs": labels.epochs, "train.options": own_options} | of_labels
-    for code in (model_code(recipe.train.model), *(part.code for part in parts)):
+    for code in (model_code(recipe.train.model), *(part.inputs(given, "train") for part in parts if part.code)):
         identities |= code
+    require_whitenable(recipe)
+    if recipe.data.whiten != "none" and not inputs.require_images(recipe).keeps_values:
+        identities["whitening"] = inputs.split.train_identity("data.whiten", recipe.split_seed)
     return Spec(kind="student", settings=settings, inputs=identities)
 
 

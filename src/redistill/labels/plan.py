@@ -42,6 +42,9 @@ class Plan:
         top, left, bottom, right = self.mix_box
         return 1 - (bottom - top) * (right - left) / image_size**2
 
+    def unmixed(self) -> "Plan":
+        return replace(self, partners=None, lam=1.0, mix_box=None)
+
     def for_rows(self, rows: range) -> "Plan":
         """The plan of the views at these positions, followed by those of their partners that lie outside them."""
         if len(rows) == len(self):

@@ -1,9 +1,8 @@
-"""What recover's loop is given: starts, canvases, views and losses, and the groups of images that they work on.
+"""Recover's methods, one to a file, and the starts, canvases, views and groups that they share.
 
 Importing this package registers the built-in parts, in the way that a plug-in registers its own.
 """
 
-from redistill.methods import canvases, starts
-from redistill.methods.losses import centroid, inversion, probe, regression
+from redistill.methods import canvases, centroid, pool_probe, regression, sre2l, starts
 
-__all__ = ["canvases", "centroid", "inversion", "probe", "regression", "starts"]
+__all__ = ["canvases", "centroid", "pool_probe", "regression", "sre2l", "starts"]

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from redistill.methods.registry import CANVASES, Needs, register_canvas
+from redistill.methods.group import Group
+from redistill.methods.registry import Needs, register_canvas
 
 
-@register_canvas("pixels")
+@register_canvas("pixels", needs=lambda settings, image_size: Needs(teacher=False, shares_passes=True))
 class Pixels(nn.Module):
     def __init__(self, start: torch.Tensor) -> None:
         super().__init__()
@@ -20,13 +21,13 @@ class Pixels(nn.Module):
         self.images.clamp_(black, white)
 
 
-@CANVASES.decorator("levels", lambda settings, image_size: Needs(teacher=False, keys=("levels",)), arguments=2)
+@register_canvas("levels", needs=lambda settings, image_size: Needs(teacher=False, keys=("levels",)))
 class Levels(Pixels):
     """The pixels, plus coarser levels of half the side each. Adam steps each alike, so broad changes keep pace."""
 
-    def __init__(self, start: torch.Tensor, levels: int) -> None:
+    def __init__(self, start: torch.Tensor, group: Group) -> None:
         super().__init__(start)
-        sizes = [start.shape[-1] >> level for level in range(1, levels)]
+        sizes = [start.shape[-1] >> level for level in range(1, group.settings.levels)]
         self.coarse = nn.ParameterList(start.new_zeros(*start.shape[:2], size, size) for size in sizes if size)
 
     def forward(self) -> torch.Tensor:
@@ -46,6 +47,7 @@ class Levels(Pixels):
 _COLOURS = torch.tensor([[0.563, 0.195, 0.043], [0.584, 0.0, -0.108], [0.584, -0.195, 0.065]])
 _GREY = 2.8  # Grey images often lie on plain black, where the sigmoid is flat, and gain from larger steps.
 _MARGIN = 0.02  # From black and white, where the sigmoid would be too flat to leave.
+_DARK = 0.25  # If no pixel is brighter, the margin from black shrinks with the images' range.
 
 
 @register_canvas("smooth")
@@ -64,7 +66,8 @@ class Smooth(nn.Module):
         count, channels, image_size, _ = start.shape
         sizes = [image_size >> level for level in range(max(1, image_size.bit_length() - 1))]
         self.residuals = nn.ParameterList(start.new_zeros(count, channels, size, size) for size in reversed(sizes))
-        self.register_buffer("logits", start.logit(_MARGIN))
+        darkest = _MARGIN * torch.where(start.amax() < _DARK, start.amax().clamp(min=1 / 255), 1.0)
+        self.register_buffer("logits", start.maximum(darkest).clamp(max=1 - _MARGIN).logit())
         self.register_buffer("colours", _COLOURS.clone() if channels == 3 else torch.tensor([[_GREY]]))
 
     def forward(self) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """What all the groups of one recover job share: the frozen teachers, as starts and losses call them, and the data."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,14 +15,14 @@ from redistill.methods.real_images import RealImages
 from redistill.models.convnets import convnet
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding, Labeller, example_for, frozen, place
-from redistill.models.info import Preprocessing
+from redistill.models.info import Preprocessing, State
 from redistill.models.registry import takes_size
 from redistill.models.statistics import Moments, Observed
 from redistill.models.stem import speed_up_stem
-from redistill.recipe.schema import Recover
+from redistill.models.whitening import Space
+from redistill.recipe.schema import Recover, Student
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.context import Runtime
-from redistill.store.features import StoredFeatures
 
 T = TypeVar("T")
 
@@ -94,50 +96,46 @@ def _embed(images: torch.Tensor, embedder: Embedder, runtime: Runtime) -> Embedd
     return seen
 
 
+@dataclass
 class RecoverContext:
-    def __init__(
-        self,
-        settings: Recover,
-        seed: int,
-        teachers: Sequence[Callable[[], nn.Module]],
-        preprocessing: Preprocessing,
-        class_count: int,
-        real: RealImages | None,
-        batch_size: int,
-        runtime: Runtime,
-        stored: StoredFeatures | None = None,
-        is_pretrained: bool = False,
-    ) -> None:
-        """Each of `teachers` gives a new copy of one network, on the CPU. `batch_size`: of a full pass."""
-        self.mosaic = Mosaic.of(settings, preprocessing.image_size)
-        self.settings = self.mosaic.settings_of_tiles(settings)
-        self.seed = seed
-        self.preprocessing = preprocessing
-        self.class_count = class_count
-        self.runtime = runtime
-        self.stored = stored
-        """The first teacher's features of the real images, if it keeps them."""
-        self.is_pretrained = is_pretrained
-        """Whether the first teacher has weights that squeeze did not train from scratch."""
-        self.teachers = [RecoverTeacher(load, preprocessing, batch_size, runtime) for load in teachers]
-        self._loaders = teachers
-        self._real = real
+    recover: Recover
+    seed: int
+    loaders: Sequence[Callable[[], nn.Module]]
+    """Each gives a new copy of one teacher, on the CPU."""
+    space: Space
+    class_count: int
+    real_images: RealImages | None
+    batch_size: int
+    """Of a full pass."""
+    runtime: Runtime
+    student: Student = field(default_factory=lambda: Student(model="convnet", augmentation="none"))
+    experts: Sequence[Sequence[State]] | None = None
+    stored_features: Callable[[np.ndarray], torch.Tensor] | None = None
+    """Gives the first teacher's features of the real images of these numbers, if it keeps them."""
+    is_pretrained: bool = False
+    """Whether the first teacher has weights that squeeze did not train from scratch."""
+
+    def __post_init__(self) -> None:
+        self.preprocessing = preprocessing = self.space.preprocessing
+        self.mosaic = Mosaic.of(self.recover, preprocessing.image_size)
+        self.settings = self.mosaic.settings_of_tiles(self.recover)
+        self.teachers = [RecoverTeacher(load, preprocessing, self.batch_size, self.runtime) for load in self.loaders]
         self._takes = {preprocessing.image_size: True}
 
     @property
     def real(self) -> RealImages:
-        if self._real is None:
-            raise RedistillError("a start or loss that reads real images must be registered with real_images=True")
-        return self._real
+        if self.real_images is None:
+            raise RedistillError("a part that reads real images must be registered with real_images=True")
+        return self.real_images
 
     def close(self) -> None:
-        if self._real is not None:
-            self._real.close()
+        if self.real_images is not None:
+            self.real_images.close()
 
     @cached_property
     def labeller(self) -> Labeller:
         """All the teachers' mean logits, with no gradient."""
-        return Labeller([load() for load in self._loaders], self.preprocessing, self.runtime)
+        return Labeller([load() for load in self.loaders], self.preprocessing, self.runtime)
 
     @cached_property
     def untrained(self) -> RecoverTeacher:
@@ -154,5 +152,5 @@ class RecoverContext:
         """Whether every teacher runs on images of this side. A transformer or Conv3 may take only its own."""
         if image_size not in self._takes:
             channels = self.preprocessing.channels
-            self._takes[image_size] = all(takes_size(load(), channels, image_size) for load in self._loaders)
+            self._takes[image_size] = all(takes_size(load(), channels, image_size) for load in self.loaders)
         return self._takes[image_size]

@@ -1,25 +1,34 @@
-"""The images that are made together, as a start or a loss sees them."""
+"""The images that are made together, as an algorithm, a start or a loss sees them."""
 
 import copy
 import math
 import zlib
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from redistill.errors import RedistillError
 from redistill.methods.context import RecoverContext, RecoverTeacher
 from redistill.methods.grouping import GroupKey
+from redistill.methods.networks import embed, new_network
+from redistill.methods.real_images import resized
 from redistill.models.frozen import Embedding
+from redistill.models.info import State
+from redistill.training.augmentations import augmentation_of
 
 _IMAGES_FOR_THE_MEAN = 1000
 
 
 class Group:
-    def __init__(self, key: GroupKey, context: RecoverContext) -> None:
+    def __init__(
+        self, key: GroupKey, context: RecoverContext, others: Sequence[GroupKey] = (), first_step: int = 0
+    ) -> None:
+        """`others`: groups that share this one's passes through the teacher. Only a GPU gains from that."""
         self.key = key
-        """Of the saved images. All else here is of their tiles, if they are mosaics."""
+        """`key` indexes saved images. If those are mosaics, the other fields index tiles."""
         tiles, image_size = GroupKey(key.classes, context.mosaic.slots_of_tiles(key.slots)), context.mosaic.tile_size
         self.context = context
         self.settings = context.settings
@@ -40,6 +49,13 @@ class Group:
         """Seeded anew for each step, so that a resumed run draws what an unbroken one would."""
         self.class_count = context.class_count
         """Of all the teacher's classes, or the data's: the width of a label."""
+        self.first_step = first_step
+        """The number of steps that were taken before a resume."""
+        self.together = [self, *(Group(other, context) for other in others)]
+        self.has_fused_optimizers = context.runtime.has_fused_optimizers
+        self.loss_scaler = context.runtime.scaler
+        self.to_pixels, self.from_pixels = context.space.to_pixels, context.space.from_pixels
+        """Between the space that networks see, and pixels from 0 to 1."""
         self._teacher_number = 0
         self._stand_in: RecoverTeacher | None = None
         self._step = [0]  # Shared with the copies that `with_teacher` makes.
@@ -51,7 +67,7 @@ class Group:
         if self._stand_in:
             return self._stand_in
         if not self.context.teachers:
-            raise RedistillError("a start or loss that calls group.teacher must not be registered with teacher=False")
+            raise RedistillError("a part that calls group.teacher must not be registered with teacher=False")
         return self.context.teachers[self._teacher_number]
 
     @property
@@ -67,6 +83,9 @@ class Group:
         other = copy.copy(self)
         other._teacher_number = number
         return other
+
+    def with_those_together(self) -> list["Group"]:
+        return [one.with_teacher(self._teacher_number) for one in self.together]
 
     def with_each_teacher(self) -> list[Self]:
         """With no teacher, an untrained network stands in for one."""
@@ -85,16 +104,52 @@ class Group:
         self.context.runtime.seed_torch(*key)
 
     def real(self, class_index: int | torch.Tensor, count: int) -> torch.Tensor:
-        """Normalised float32 [count, channels, size, size]: the centres of random training images of a class.
+        """float32 [count, channels, size, size]: the centres of random training images of a class.
 
         Each call draws anew. A class with fewer than `count` images gives them all.
         """
         real = self.context.real
         if not real.has(int(class_index)):
             raise RedistillError(f"group.real: there are no real images of class {int(class_index)}")
-        images = real.shuffled(int(class_index))
-        chosen = torch.randperm(len(images), generator=self._draws)[:count].numpy()
-        return real.cut(real.centres(images[chosen]), self.view_size)
+        return real.drawn(int(class_index), count, self._draws)
+
+    @property
+    def experts(self) -> Sequence[Sequence[State]]:
+        """`experts[run][snapshot]`: state dicts that load into `network()`, from its first weights to its last."""
+        if self.context.experts is None:
+            raise RedistillError("an algorithm that reads group.experts must be registered with experts=True")
+        return self.context.experts
+
+    @property
+    def student_size(self) -> int:
+        """The side at which `recover.student` sees images."""
+        size = self.context.student.image_size
+        return size if isinstance(size, int) else self.view_size
+
+    def network(self, name: str | None = None) -> nn.Module:
+        """A new, untrained network on the device: `recover.student`'s, or that of any model name."""
+        name, runtime = name or self.context.student.model, self.context.runtime
+        return new_network(name, self.class_count, self.shape[1], self.student_size, runtime.without_fp16())
+
+    embed = staticmethod(embed)
+
+    def augment(self, *batches: torch.Tensor, name: str | None = None) -> Any:
+        """`recover.student`'s augmentation, or the named one, at that student's size. It is differentiable.
+
+        Several batches give a tuple, and all their images get one and the same draw. A lone batch gives a tensor, and
+        each of its images gets a draw of its own, as it would in training.
+        """
+        student, seed = self.context.student, int(torch.randint(2**62, (), generator=self._draws))
+        options = {} if name or student.options == "auto" else student.options
+        mirror = bool(self.context.preprocessing.mirror)
+        augment = augmentation_of(name or student.augmentation, options, mirror, shared=len(batches) > 1)
+        generator = torch.Generator(self.generator.device)
+        changed = [augment(resized(batch, self.student_size), generator.manual_seed(seed)) for batch in batches]
+        return changed[0] if len(batches) == 1 else tuple(changed)
+
+    def clamp(self, images: torch.Tensor) -> torch.Tensor:
+        """To between black and white. Whitened images have no such range, and stay as they are."""
+        return images.clamp(*self.context.space.bounds)
 
     def candidate_crops(self, class_index: int) -> np.ndarray:
         """int64 [n, 5]: the image and centre box of each of a class's `recover.candidates`."""
@@ -102,7 +157,7 @@ class Group:
         return real.centres(real.shuffled(class_index)[: self.settings.candidates])
 
     def candidates(self, class_index: int) -> Embedding:
-        """What the teacher makes of those. It is computed once for all groups of these classes."""
+        """The teacher's features and logits for the class's candidates. All groups of these classes share them."""
         kept: dict[int, Embedding] = self.teacher.remembered("candidates", self.classes, dict)
         if class_index not in kept:
             kept[class_index] = self.embedded(class_index, self.settings.candidates)
@@ -123,11 +178,11 @@ class Group:
 
     @torch.no_grad()
     def embedded(self, class_index: int, count: int) -> Embedding:
-        """What the teacher makes of the first `count` candidates of any class. A frozen teacher has them stored."""
+        """The teacher's features and logits for a class's first `count` candidates, which it may have stored."""
         self.context.runtime.watch.stop_if_asked()
         real = self.context.real
         images = real.shuffled(class_index)[:count]
-        if self.context.stored is not None and self.teacher is self.context.teachers[0]:
-            return self.teacher.from_features(self.context.stored.rows(images).to(self.device))
+        if self.context.stored_features and self.teacher is self.context.teachers[0]:
+            return self.teacher.from_features(self.context.stored_features(images).to(self.device))
         batches = real.in_batches(real.centres(images), self.view_size, self.settings.batch_size)
         return Embedding.joined([self.teacher(batch) for batch in batches])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from redistill.methods.registry import LOSSES
+from redistill.methods.registry import chosen_parts, declared_needs
 from redistill.models.classes import Classes
 from redistill.recipe.schema import Recover
 
@@ -42,7 +42,9 @@ def make_groups(settings: Recover, classes: Sequence[int], ipc: int, image_size:
     """
     width, depth = 1, settings.batch_size
     if settings.optimise:
-        needs = LOSSES[settings.loss].needs(settings, image_size)
+        needs = chosen_parts(settings)[-1].needs(settings, image_size)
+        if needs.whole_set and classes:
+            return [GroupKey(tuple(classes), range(settings.ipc_start or 0, ipc))]
         width = min(settings.batch_size, len(classes), needs.classes_together or len(classes))
         depth = max(settings.batch_size // width, needs.slots_together)
     first = settings.ipc_start or 0
@@ -55,7 +57,7 @@ def make_groups(settings: Recover, classes: Sequence[int], ipc: int, image_size:
 
 def groups_a_pass(settings: Recover, rows: int, device: torch.device) -> int:
     """For groups of `rows`. A pass never has more rows than `recover.batch_size`."""
-    can_share = settings.optimise and (settings.loss, settings.canvas) == ("inversion", "pixels")
+    can_share = settings.optimise and all(needs.shares_passes for needs in declared_needs(settings)[1:])
     return max(1, settings.batch_size // rows) if can_share and device.type in SHARING_DEVICES else 1
 
 
@@ -70,7 +72,7 @@ def class_folders(settings: Recover, classes: Classes) -> list[str]:
 
 
 def file_names(settings: Recover, folders: Sequence[str], group: GroupKey) -> list[str]:
-    extension = "jpg" if settings.format == "jpeg" else settings.format
+    extension = "jpg" if settings.format == "jpeg" else settings.file_format
     return [f"{folders[index]}/class{index:03d}_id{slot:03d}.{extension}" for index, slot in group.members()]
 
 

@@ -8,30 +8,27 @@ import torch.nn.functional as F
 
 from redistill.batches.crops import Cropper
 from redistill.batches.planner import centre_crops, resized_crops
-from redistill.models.info import Preprocessing
-from redistill.runtime.context import random_state
+from redistill.models.whitening import Space
+from redistill.runtime.context import random_state, to_device
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
 
 
 class RealImages:
-    """Real training images by the teacher's class index, normalised, on the device."""
+    """Real training images by the teacher's class index, on the device, in the space that networks see."""
 
     def __init__(
-        self,
-        source: Source,
-        indices: list[int],
-        preprocessing: Preprocessing,
-        seed: int,
-        device: torch.device,
-        workers: int = 0,
+        self, source: Source, indices: list[int], space: Space, seed: int, workers: int = 0, cache_bytes: int = 0
     ) -> None:
         """`indices`: the teacher's index of each of the source's classes."""
-        self.preprocessing = preprocessing
         self._source = source
+        self._space = space
         self._seed = seed
         self._members = dict(zip(indices, members_by_class(source), strict=True))
-        self._cropper = Cropper(source, preprocessing, device, workers)
+        self._cropper = Cropper(source, space.preprocessing, space.mean.device, workers)
+        self._cache_bytes = cache_bytes
+        self._cached: dict[int, torch.Tensor | None] = {}
+        """uint8 [images, channels, size, size] of a class, in `shuffled` order. None if it was drawn from only once."""
 
     @property
     def classes(self) -> list[int]:
@@ -56,11 +53,28 @@ class RealImages:
 
     def cut(self, crops: np.ndarray, image_size: int) -> torch.Tensor:
         """float32 [n, channels, size, size], for rows of image, top, left, height and width."""
-        return self._cropper.cut(crops, image_size)
+        return self._space.from_normalised(self._cropper.cut(crops, image_size))
 
     def in_batches(self, crops: np.ndarray, image_size: int, rows: int) -> Iterator[torch.Tensor]:
         """The same, `rows` at a time, decoded ahead. Take them all before asking for other crops."""
-        return self._cropper.in_batches(crops, image_size, rows)
+        return map(self._space.from_normalised, self._cropper.in_batches(crops, image_size, rows))
+
+    def drawn(self, index: int, count: int, generator: torch.Generator) -> torch.Tensor:
+        """The centres of random images of a class. A class that is drawn from again is cached, if it fits."""
+        images, preprocessing = self.shuffled(index), self._space.preprocessing
+        chosen, size = torch.randperm(len(images), generator=generator)[:count], preprocessing.image_size
+        if index in self._cached and self._cached[index] is None:
+            used = sum(cached.nbytes for cached in self._cached.values() if cached is not None)
+            if used + len(images) * preprocessing.channels * size**2 <= self._cache_bytes:
+                batches = self._cropper.in_batches(self.centres(images), size, 256)
+                self._cached[index] = torch.cat([(preprocessing.to_pixels(x) * 255).round().byte() for x in batches])
+        if (cached := self._cached.setdefault(index, None)) is None:
+            return self.cut(self.centres(images[chosen.numpy()]), size)
+        return self._space.from_pixels(cached[to_device(chosen, cached.device)] / 255)
+
+    def forget(self) -> None:
+        """Between groups, so that memory does not grow with the number of classes."""
+        self._cached.clear()
 
     def close(self) -> None:
         self._cropper.close()

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from redistill.errors import RedistillError
-from redistill.methods import schedules
+from redistill.methods import centroid, schedules
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
-from redistill.methods.losses import centroid
 from redistill.methods.real_images import resized
 from redistill.methods.registry import Needs, register_start
 from redistill.recipe.schema import Recover
@@ -50,7 +49,7 @@ def _needs_patches(settings: Recover, image_size: int) -> Needs:
         distinct_images=settings.ipc * tiles**2,
         candidates=settings.candidates,
         passes=settings.candidate_crops,
-        keys=("tiles", "candidates", "candidate_crops"),
+        keys=("tiles", "candidates", "candidate_crops", "score_among"),
     )
 
 
@@ -87,8 +86,11 @@ def select_patches(context: RecoverContext, index: int) -> np.ndarray:
         real.shuffled(index)[: settings.candidates], each, random_state(context.seed, "patches", index)
     )
     margins = ((image_size - tile) // 2, image_size - tile - (image_size - tile) // 2) * 2
+    rivals = sorted(settings.classes or real.classes)
+    if settings.score_among == "all" or len(rivals) == 1:
+        rivals = list(range(context.class_count))
     scored = [
-        -context.labeller(F.pad(images, margins)).log_softmax(dim=1)[:, index]
+        -context.labeller(F.pad(images, margins))[:, rivals].log_softmax(dim=1)[:, rivals.index(index)]
         for images in real.in_batches(crops, tile, _IMAGES_A_CALL * each)
     ]
     losses = torch.cat(scored).cpu().numpy().reshape(-1, each)

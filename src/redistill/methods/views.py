@@ -1,7 +1,5 @@
 """What the teacher is shown of the images at each step of recover. It is differentiable, and is not compiled."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -13,12 +11,15 @@ from redistill.methods.real_images import resized
 from redistill.runtime.context import random_state, to_device
 
 
-def draw_views(images: torch.Tensor, groups: Sequence[Group], step: int) -> torch.Tensor:
-    """`images`: float32 [n, channels, size, size], one group after another. Each group draws its own views."""
-    if len(groups) > 1:
-        parts = zip(images.chunk(len(groups)), groups, strict=True)
-        return torch.cat([draw_views(part, [group], step) for part, group in parts])
-    (group,) = groups
+def draw_views(images: torch.Tensor, group: Group) -> torch.Tensor:
+    """`images`: float32 [n, channels, size, size]. Groups that share a pass each draw views of their own."""
+    if len(group.together) == 1:
+        return _views_of(images, group, group.step)
+    parts = zip(images.chunk(len(group.together)), group.together, strict=True)
+    return torch.cat([_views_of(part, one, group.step) for part, one in parts])
+
+
+def _views_of(images: torch.Tensor, group: Group, step: int) -> torch.Tensor:
     random = random_state(group.context.seed, "recover", *group.position, step)
     size = max(1, round(images.shape[-1] * group.view_size / group.shape[-1]))  # A smaller round has smaller views.
     draw = _own_views if group.settings.views == "own" else _shared_view

@@ -5,7 +5,6 @@ from collections import OrderedDict
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 
 from redistill.errors import RedistillError
@@ -94,6 +93,8 @@ def instance_norm_convnet(num_classes: int, channels: int, image_size: int, dept
 
 def resnet_small(num_classes: int, channels: int, depth: int) -> nn.Module:
     """torchvision's ResNet with a 3x3 stem and no max-pool."""
+    import torchvision  # It takes over a second.
+
     model: nn.Module = torchvision.models.get_model(f"resnet{depth}", num_classes=num_classes)
     model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
     model.maxpool = nn.Identity()

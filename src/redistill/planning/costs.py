@@ -1,30 +1,53 @@
-"""What each job will cost on this machine, for `--dry-run`. Nothing here writes or downloads."""
+"""What each job will cost on this machine, for `--dry-run`: each stage's own step, on stand-in inputs.
+
+Nothing here writes or downloads.
+"""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import count
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
 
 from redistill.batches.cache import capacity_bytes
+from redistill.batches.views import Batch
+from redistill.fetcher import BatchKey
+from redistill.jobs.experts import ExpertsJob
 from redistill.jobs.job import Job
-from redistill.jobs.recover import OWN_NETWORKS_PASSES, RecoverJob
+from redistill.jobs.recover import RecoverJob
+from redistill.jobs.recover_plan import view_area
 from redistill.jobs.relabel import RelabelJob
-from redistill.jobs.squeeze import SqueezeJob, shape_of
+from redistill.jobs.squeeze import SqueezeJob
+from redistill.jobs.teachers import TeacherInfo
 from redistill.jobs.train import TrainJob, images_to_embed
-from redistill.methods.context import RecoverTeacher
+from redistill.labels.plan import Plan
+from redistill.methods.group import Group
+from redistill.methods.grouping import GroupKey
 from redistill.models.frozen import Backbone, Labeller, images_a_call
-from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model, try_model
-from redistill.planning.timing import Step, Trial, estimate
+from redistill.planning.timing import Trial, estimate
 from redistill.recipe.schema import Optimisation
 from redistill.runtime.console import size_text
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import is_out_of_memory
+from redistill.sources.split import members_by_class
+from redistill.stages.recover import Recover
+from redistill.stages.relabel import Relabel
+from redistill.stages.squeeze import Squeeze
+from redistill.stages.train import Train
 from redistill.training.learner import Learner
+
+Shape = tuple[int, int, int]
+"""A network's classes, channels and image size."""
+
+_FLOPS_OF_REAL_IMAGES = 3e10  # For each class. The teacher's passes over all of them are timed apart.
+_MOST_REAL_IMAGES = 256
 
 
 def cost_of(job: Job, runtime: Runtime) -> tuple[float, list[str]]:
@@ -33,9 +56,10 @@ def cost_of(job: Job, runtime: Runtime) -> tuple[float, list[str]]:
     cache = size_text(work.cache_bytes)
     if work.cache_bytes > capacity:
         cache = f"{size_text(capacity)} of {cache} (the rest is read from disk)"
-    size = f"{work.steps:,} steps, {work.flops / 1e12:,.1f} TFLOP; disk {size_text(work.disk_bytes)}; cache {cache}"
+    flops = f", {work.flops / 1e12:,.1f} TFLOP" if work.flops else ""  # An algorithm's own networks are not counted.
+    size = f"{work.steps:,} steps{flops}; disk {size_text(work.disk_bytes)}; cache {cache}"
     try:
-        trials = [trial for trial in _trials(job, runtime) if trial.total_images]
+        trials = [trial for trial in _trials(job, runtime) if trial.total_units]
         loaded = psutil.Process().memory_info().rss  # Python, torch and the networks.
         estimates = [estimate(trial, runtime) for trial in trials]
     except (RuntimeError, MemoryError) as error:
@@ -66,123 +90,114 @@ def duration_text(seconds: float) -> str:
 
 def _trials(job: Job, runtime: Runtime) -> list[Trial]:
     """The kinds of step that the job repeats."""
-    if isinstance(job, SqueezeJob):
-        return _of_squeeze(job, runtime)
+    recipe = job.recipe
     if isinstance(job, RecoverJob):
         return _of_recover(job, runtime)
     if isinstance(job, RelabelJob):
-        return _of_relabel(job)
+        views = job.layout.views * job.layout.epochs
+        group = recipe.relabel.teacher_group or job.layout.batch_size if recipe.relabel.teacher_mode == "train" else 0
+        return [_labelling(job.inputs.require_teacher(recipe), job.layout.batch_size, views, runtime, group)]
+    if isinstance(job, ExpertsJob):
+        views, model = job.plans().views * job.epochs * recipe.experts.runs, job.model_info.model
+        return [
+            replace(_training(Squeeze, model, job.shape, recipe.experts, job.plans().batch_size, views), shared=False)
+        ]
+    if isinstance(job, SqueezeJob):
+        model, shape = job.model_info.model, job.model_info.shape
+        if recipe.squeeze.freeze:
+            return [_embedding(model, shape, len(job.inputs.split.train) + len(job.val or ()), runtime)]
+        return [_training(Squeeze, model, shape, recipe.squeeze, job.plans.batch_size, job.plans.views * job.epochs)]
+
     assert isinstance(job, TrainJob)
-    return _of_train(job, runtime)
+    settings, batch_size, views = (
+        recipe.train,
+        job.labels.layout.batch_size,
+        job.labels.layout.views * job.labels.epochs,
+    )
+    if settings.freeze:
+        images = images_to_embed(recipe, job.labels, job.val, job.preprocessing)
+        found = [_embedding(settings.model, job.shape, images, runtime)]
+    else:
+        found = [_training(Train, settings.model, job.shape, settings, batch_size, views)]
+    if settings.labels == "online":
+        found.append(replace(_labelling(job.inputs.require_teacher(recipe), batch_size, views, runtime), shared=True))
+    return found
 
 
-def _of_squeeze(job: SqueezeJob, runtime: Runtime) -> list[Trial]:
-    preprocessing = job.model_info.preprocessing
-    model = build_model(job.model_info.model, *shape_of(job.model_info))
-    if job.recipe.squeeze.freeze:
-        images = len(job.inputs.split.train) + len(job.val or ())
-        return [_embedding(model, preprocessing.channels, preprocessing, images, job.work.flops / images, runtime)]
-    views = job.plans.views * job.epochs
-    begin = _training(model, preprocessing.channels, job.recipe.squeeze)
-    return [Trial(begin, preprocessing, job.plans.batch_size, views, job.work.flops / views, shared=True)]
+def noise_batch(views: int, shape: Shape, device: torch.device, teacher_group: int = 0) -> Batch:
+    images = torch.randn(views, shape[2], shape[2], shape[1], device=device).permute(0, 3, 1, 2)
+    logits, zeros = torch.randn(views, shape[0], device=device), torch.zeros(views, dtype=torch.int64, device=device)
+    plan = Plan(np.arange(views), np.zeros((views, 4), np.int64), np.zeros(views, bool), teacher_group=teacher_group)
+    return Batch(images, logits, zeros, zeros, zeros, 0.5, BatchKey(0, 0), plan, views)
+
+
+def _training(kind: type[Train], name: str, shape: Shape, settings: Optimisation, batch_size: int, views: int) -> Trial:
+    model, settings = build_model(name, *shape), settings.model_copy(update={"lr": 1e-6})  # `own` has no number yet.
+
+    def begin(runtime: Runtime, rows: int) -> Callable[[], object]:
+        stage = kind(Learner(copy.deepcopy(model).train(), shape[1], settings, rows, runtime), settings, 1, 1)
+        return partial(stage.step, 0, noise_batch(rows, shape, runtime.device))
+
+    return Trial(begin, batch_size, views, 3 * try_model(name, model, *shape), shared=True)
+
+
+def _labelling(teacher: TeacherInfo, batch_size: int, views: int, runtime: Runtime, group: int = 0) -> Trial:
+    """`group`: the views that a train-mode teacher sees at once, or 0 in eval mode."""
+    (models, flops), info = teacher.try_out(), teacher.model_info
+
+    def stage(runtime: Runtime) -> Relabel:
+        return Relabel(Labeller(copy.deepcopy(models), info.preprocessing, runtime, train_mode=bool(group)))
+
+    def begin(runtime: Runtime, rows: int) -> Callable[[], object]:
+        return partial(stage(runtime).step, noise_batch(rows, info.shape, runtime.device, group))
+
+    return Trial(begin, batch_size, views, sum(flops), most_at_once=group or stage(runtime).teacher.chunk)
+
+
+def _embedding(name: str, shape: Shape, images: int, runtime: Runtime) -> Trial:
+    """Beside a frozen backbone's passes, the head takes no time."""
+    model = build_model(name, *shape)
+
+    def begin(runtime: Runtime, rows: int) -> Callable[[], object]:
+        return partial(Backbone(model, *shape[1:], runtime), noise_batch(rows, shape, runtime.device).images)
+
+    return Trial(begin, images_a_call(shape[2], runtime.device), images, try_model(name, model, *shape))
 
 
 def _of_recover(job: RecoverJob, runtime: Runtime) -> list[Trial]:
-    settings, preprocessing = job.recipe.recover, job.model_info.preprocessing
-    models, flops = job.teacher.try_out() if job.teacher else ([], [])
-    views = job.mosaic.tiles * sum(key.rows for key in job.groups) * settings.iterations if settings.optimise else 0
-    with_moments = any(needs.batchnorm for needs in job.needs)
+    """The algorithm runs on some of the first group's classes, with a few real images, and untrained experts."""
+    settings, info = job.recipe.recover, job.results.model_info
+    models, flops = job.teacher.try_out() if job.teacher else ([], [0.0])
+    found = []
+    if settings.optimise and job.groups:
+        key, area = job.groups[0], view_area(settings, models, info.preprocessing)
+        by_class = len(key.classes) > 1
+        rows_a_unit = len(key.slots) if by_class else 1
 
-    def stepping(model: nn.Module, runtime: Runtime) -> Step:
-        teacher = RecoverTeacher(partial(copy.deepcopy, model), preprocessing, 0, runtime)
+        def begin(runtime: Runtime, units: int) -> Callable[[], object]:
+            few = key._replace(classes=key.classes[:units]) if by_class else key._replace(slots=key.slots[:units])
+            stage, numbers = Recover(_stand_in_group(job, few, models, max(flops), runtime)), count()
+            return lambda: stage.step(next(numbers) % settings.iterations)
 
-        def step(images: torch.Tensor) -> None:
-            images = images.detach().requires_grad_()
-            if with_moments:
-                logits, moments = teacher.with_moments(images)
-                loss = torch.cat([logits.flatten(), *moments.means, *moments.variances]).sum()
-            else:
-                loss = teacher(images).logits.sum()
-            torch.autograd.grad(loss, images)
-
-        return step
-
-    own_size, share = job.needs[-1].own_networks_size, 1.0
-    if own_size:
-        share = job.needs[-1].teacher_share if job.teacher and job.teacher.is_pretrained else 0.0
-    rows, shown = math.ceil(share * job.pass_size(runtime)), round(share * views * job.view_area)
-    found = [
-        Trial(partial(stepping, model), preprocessing, rows, shown // len(models), 2 * its_flops)
-        for model, its_flops in zip(models, flops, strict=True)
-        if share
-    ]
-    if own_size:
-        shape = 2, preprocessing.channels, own_size
-        network, seen = build_model("convnet", *shape), preprocessing.model_copy(update={"image_size": own_size})
-        begin = _training(network, preprocessing.channels, Optimisation())
-        its_flops = 3 * try_model("convnet", network, *shape)
-        found.append(Trial(begin, seen, job.pass_size(runtime), views * OWN_NETWORKS_PASSES // 3, its_flops))
-    if models:
-        labelling = _labelling(models, preprocessing)
-        found.append(Trial(labelling, preprocessing, settings.batch_size, job.real_passes, sum(flops)))
+        total = sum(group.rows for group in job.groups) / rows_a_unit * settings.iterations * area
+        flops_a_unit = 2 * max(flops) * job.needs[-1].teacher_share * rows_a_unit * job.results.mosaic.tiles
+        found.append(Trial(begin, key.rows // rows_a_unit, total, flops_a_unit))
+    if job.teacher:
+        found.append(_labelling(job.teacher, settings.batch_size, job.real_passes, runtime))
     return found
 
 
-def _of_relabel(job: RelabelJob) -> list[Trial]:
-    settings, layout, preprocessing = job.recipe.relabel, job.layout, job.layout.model_info.preprocessing
-    models, flops = job.inputs.require_teacher(job.recipe).try_out()
-    train_mode = settings.teacher_mode == "train"
-    batch_size = (
-        min(settings.teacher_group or layout.batch_size, layout.batch_size) if train_mode else layout.batch_size
-    )
-    begin = _labelling(models, preprocessing, train_mode)
-    return [Trial(begin, preprocessing, batch_size, layout.views * layout.epochs, sum(flops))]
-
-
-def _of_train(job: TrainJob, runtime: Runtime) -> list[Trial]:
-    settings, layout, preprocessing = job.recipe.train, job.labels.layout, job.preprocessing
-    model = build_model(settings.model, *job.shape)
-    flops = try_model(settings.model, model, *job.shape)
-    views = layout.views * job.labels.epochs
-    if settings.freeze:
-        images = images_to_embed(job.recipe, job.labels, job.val, preprocessing)
-        found = [_embedding(model, job.channels, preprocessing, images, flops, runtime)]
-    else:
-        begin = _training(model, job.channels, settings)
-        found = [Trial(begin, preprocessing, layout.batch_size, views, 3 * flops, shared=True)]
-    if settings.labels == "online":
-        teachers, teacher_flops = job.inputs.require_teacher(job.recipe).try_out()
-        seen = layout.model_info.preprocessing
-        found.append(Trial(_labelling(teachers, seen), seen, layout.batch_size, views, sum(teacher_flops), shared=True))
-    return found
-
-
-def _training(model: nn.Module, channels: int, settings: Optimisation) -> Callable[[Runtime], Step]:
-    def begin(runtime: Runtime) -> Step:
-        learner = Learner(copy.deepcopy(model), channels, settings, 0, runtime)
-
-        def step(images: torch.Tensor) -> None:
-            for part in images.chunk(settings.accumulation):
-                learner.model.train(len(part) > 1)
-                learner(part).logsumexp(1).mean().backward()
-            learner.optimizer.step()
-            learner.optimizer.zero_grad()
-
-        return step
-
-    return begin
-
-
-def _labelling(
-    models: Sequence[nn.Module], preprocessing: Preprocessing, train_mode: bool = False
-) -> Callable[[Runtime], Step]:
-    return lambda runtime: Labeller(copy.deepcopy(models), preprocessing, runtime, train_mode=train_mode)
-
-
-def _embedding(
-    model: nn.Module, channels: int, preprocessing: Preprocessing, images: int, flops_an_image: float, runtime: Runtime
-) -> Trial:
-    """Beside a frozen backbone's passes, the head takes no time."""
-    size = preprocessing.image_size
-    begin = partial(Backbone, model, channels, size)
-    return Trial(begin, preprocessing, images_a_call(size, runtime.device), images, flops_an_image)
+def _stand_in_group(
+    job: RecoverJob, key: GroupKey, models: Sequence[nn.Module], flops: float, runtime: Runtime
+) -> Group:
+    train: Any = []
+    if any(needs.real_images for needs in job.needs):
+        each = int(np.clip(_FLOPS_OF_REAL_IMAGES / max(flops, 1), 2, _MOST_REAL_IMAGES))
+        train = job.inputs.split.train
+        train = train.subset(np.sort(np.concatenate([members[:each] for members in members_by_class(train)])))
+    group = Group(key, job.context(runtime, [partial(copy.deepcopy, model) for model in models], train))
+    if job.needs[-1].experts:
+        states = [group.network().state_dict() for _ in range(min(job.recipe.experts.snapshots, 7))]
+        run = [states[number % len(states)] for number in range(job.recipe.experts.snapshots)]
+        group.context.experts = [run] * job.recipe.experts.runs
+    return group

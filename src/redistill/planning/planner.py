@@ -102,6 +102,7 @@ class Planner:
             check_places(recipe)
         stages = list(ORDER.values())[: max(map(list(ORDER).index, names)) + 1]
         asked = Asked(alone=len(names) == 1, keys=stated.anywhere)
+        names = [*names, *(stage.name for stage in stages if stage.runs_with in names)]
         reasons = {stage: stage.unneeded(recipe, asked.alone) if stage.name in names else "" for stage in stages}
         recipe = self._settled(recipe, stated, names, reasons)
 
@@ -129,7 +130,7 @@ class Planner:
         for stage, reason in reasons.items():
             if reason is not None:
                 recipe = with_recorded_settings(recipe, stated, stage)
-        for stage in ORDER.values():
+        for stage in reasons:
             recipe = stage.settle(recipe, recipe)
         return recipe
 
@@ -178,9 +179,8 @@ class Planner:
         verb = "will run"
         if output.ours():
             verb = "will redo" if status.differences else "will go on"
-        outputs = job.outputs if job.is_predictable else replace(job.outputs, are_certain=False)
         verdict = f"{verb}: {job.work.summary}"
-        return Task(stage, recipe, inputs, outputs, verdict, output, job, redo=bool(status.differences))
+        return Task(stage, recipe, inputs, job.outputs, verdict, output, job, redo=bool(status.differences))
 
     def _require_redo(self, stage: Stage, recipe: Recipe, status: Status) -> None:
         """Refuse, unless what is in the stage's folder may be cleared."""

@@ -1,4 +1,4 @@
-"""The time and memory of a repeated step, from a few tries on noise."""
+"""The time and memory of a repeated step, from a few tries."""
 
 import math
 import time
@@ -10,13 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from redistill.models.frozen import Labeller
-from redistill.models.info import Preprocessing
 from redistill.runtime.context import Runtime
 from redistill.runtime.ranks import Ranks
-
-Step = Callable[[torch.Tensor], object]
-"""Takes float32 [n, channels, size, size]."""
 
 _CPU_FLOPS_A_STEP = 3e10  # About half a second. A CPU's time goes by rows, so it is timed on fewer.
 _TIMED_STEPS = 5
@@ -25,71 +20,61 @@ _TIMED_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Trial:
-    """One kind of step that a stage repeats."""
+    """One kind of step that a stage repeats. Its unit is an image, or in recover a class with its images."""
 
-    begin: Callable[[Runtime], Step]
-    preprocessing: Preprocessing
-    batch_size: int
+    begin: Callable[[Runtime, int], Callable[[], object]]
+    """Builds the stage for so many units a step, and gives its step."""
+    units: int
     """Of one step."""
-    total_images: int
-    flops_an_image: float
+    total_units: float
+    flops_a_unit: float
     shared: bool = False
     """Whether ranks share each step, rather than take whole steps."""
+    most_at_once: float = math.inf
+    """The units of a step that are in the network at one time."""
 
 
 def estimate(trial: Trial, runtime: Runtime) -> tuple[float, int]:
     """The seconds of all the steps, uncompiled, and the bytes of one step's tensors."""
     ranks = runtime.ranks.size
-    batch_size = math.ceil(trial.batch_size / ranks) if trial.shared else trial.batch_size
+    units = math.ceil(trial.units / ranks) if trial.shared else trial.units
     runtime = replace(runtime, ranks=Ranks(), compile=False)
-    if runtime.device.type == "cuda":
-        seconds_an_image, memory = _on_gpu(trial, batch_size, runtime)
-    else:
-        seconds_an_image, memory = _on_cpu(trial, batch_size, runtime)
-    return seconds_an_image * trial.total_images / ranks, memory
+    seconds_a_unit, memory = (_on_gpu if runtime.device.type == "cuda" else _on_cpu)(trial, units, runtime)
+    return seconds_a_unit * trial.total_units / ranks, memory
 
 
-def _on_gpu(trial: Trial, batch_size: int, runtime: Runtime) -> tuple[float, int]:
-    inputs = torch.cuda.memory_allocated()
-    step = trial.begin(runtime)
-    images = _noise(trial, batch_size, runtime)
-    step(images)  # cuDNN tries its algorithms out, with all the memory that it can get.
+def _on_gpu(trial: Trial, units: int, runtime: Runtime) -> tuple[float, int]:
+    before = torch.cuda.memory_allocated()
+    step = trial.begin(runtime, units)
+    step()  # cuDNN tries its algorithms out, with all the memory that it can get.
     torch.cuda.reset_peak_memory_stats()
-    seconds = _seconds(step, images, torch.cuda.synchronize)
-    return seconds / batch_size, torch.cuda.max_memory_allocated() - inputs
+    return _seconds(step, torch.cuda.synchronize) / units, torch.cuda.max_memory_allocated() - before
 
 
-def _on_cpu(trial: Trial, batch_size: int, runtime: Runtime) -> tuple[float, int]:
-    """Memory is measured at two sizes, since the weights' share of it does not grow with the rows."""
-    affordable = int(_CPU_FLOPS_A_STEP / max(trial.flops_an_image, 1))
-    some = min(batch_size, max(2, affordable))
-    few = 2 if some >= 4 else 1
-    with TensorMeter() as meter:
-        step = trial.begin(runtime)
-        step(_noise(trial, few, runtime))  # An optimiser makes its state.
-        with_few = meter.peak_of(lambda: step(_noise(trial, few, runtime)))
-        with_some = meter.peak_of(lambda: step(_noise(trial, some, runtime)))
-    an_image = (with_some - with_few) / max(1, some - few)
-    images = _noise(trial, some, runtime)
-    at_once = min(batch_size, step.chunk) if isinstance(step, Labeller) and not step.train_mode else batch_size
-    memory = with_some + an_image * max(0, at_once - some) + images[0].nbytes * (batch_size - max(at_once, some))
-    return _seconds(step, images, lambda: None) / some, int(memory)
+def _on_cpu(trial: Trial, units: int, runtime: Runtime) -> tuple[float, int]:
+    """A step that is cut down has its memory measured at two sizes, since the weights' share does not grow."""
+
+    def begun(count: int) -> tuple[Callable[[], object], int]:
+        with TensorMeter() as meter:
+            step = trial.begin(runtime, count)
+            step()  # An optimiser makes its state.
+            return step, meter.peak_of(step)
+
+    some = min(units, max(2, int(_CPU_FLOPS_A_STEP / max(trial.flops_a_unit, 1))))
+    step, memory = begun(some)
+    if (more := min(units, trial.most_at_once) - some) > 0:
+        few = 2 if some >= 4 else 1
+        memory += int(more * (memory - begun(few)[1]) / (some - few))
+    return _seconds(step, lambda: None) / some, memory
 
 
-def _noise(trial: Trial, batch_size: int, runtime: Runtime) -> torch.Tensor:
-    image_size = trial.preprocessing.image_size
-    return torch.randn(batch_size, image_size, image_size, trial.preprocessing.channels, device=runtime.device).permute(
-        0, 3, 1, 2
-    )
-
-
-def _seconds(step: Step, images: torch.Tensor, wait: Callable[[], None]) -> float:
+def _seconds(step: Callable[[], object], wait: Callable[[], None]) -> float:
     """The mean of a few steps."""
     wait()
     start = time.perf_counter()
     count = 0
     while count < _TIMED_STEPS and time.perf_counter() - start < _TIMED_SECONDS:
-        step(images)
+        step()
         wait()
         count += 1
     return (time.perf_counter() - start) / count

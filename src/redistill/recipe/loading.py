@@ -12,9 +12,10 @@ import yaml
 from pydantic import ValidationError
 
 from redistill.errors import RedistillError, nearest
-from redistill.recipe.presets import METHODS
+from redistill.recipe.presets import EXPERTS, METHODS
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import (
+    FORMAT_1_DEFAULTS,
     HEADER,
     MEMORY,
     SAVED_NAME,
@@ -31,8 +32,8 @@ from redistill.recipe.text import Entry, read_file
 Layer = dict[str, Entry]
 
 SECTIONS = list(dict.fromkeys(key.split(".")[0] for key in DEFAULTS if "." in key))
-_OPTIONS = ("recover.options", "train.options")
-_OWN_SEEDS = ("data.split_seed", "squeeze.seed", "recover.seed", "relabel.seed")
+_OPTIONS = ("recover.options", "train.options", "recover.student")
+_OWN_SEEDS = ("data.split_seed", "squeeze.seed", "experts.seed", "recover.seed", "relabel.seed")
 _SRE2L_TEACHER = [("resnet18", "IMAGENET1K_V1"), ("resnet18", "pretrained"), ("timm/resnet18.tv_in1k", "pretrained")]
 _BLANK = (None, "", "~", "null", "None", "none")
 
@@ -185,7 +186,7 @@ def _with_bases(path: Path, children: tuple[Path, ...]) -> dict[Path, Layer]:
     if path.resolve() in [child.resolve() for child in children]:
         raise RedistillError(f"base: goes round in a cycle: {' -> '.join(map(str, (*children, path)))}")
     entries = read_file(path)
-    if len(entries) > len(DEFAULTS) // 2 and "base" not in entries:  # No person writes that many keys.
+    if len(entries) > len(FORMAT_1_DEFAULTS) // 2 and "base" not in entries:  # No person writes that many keys.
         entries = _as_saved(entries, path)
     base = entries.pop("base", None)
     if base is None or base.value in _BLANK:
@@ -226,6 +227,7 @@ def _implied(given: Layer, under: Layer) -> Layer:
             )
         parts = METHODS.get(name, {})
         implied |= {f"recover.{key}": Entry(value, method.origin) for key, value in parts.items()}
+        implied |= {f"experts.{key}": Entry(value, method.origin) for key, value in EXPERTS.get(name, {}).items()}
         if parts.get("curriculum", "none") != "none" and under.get("recover.crop_scale", method).value in _BLANK:
             implied["recover.crop_scale"] = Entry(DEFAULTS["recover.crop_scale"], method.origin)
     if (levels := given.get("recover.levels")) and str(levels.value) != "1":

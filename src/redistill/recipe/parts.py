@@ -1,16 +1,20 @@
 """Parts that a recipe chooses by name: starts, canvases, losses and augmentations, ours and the user's alike."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar, get_type_hints
 
+import xxhash
 from pydantic import ValidationError, create_model
 
 from redistill.errors import RedistillError, nearest
 from redistill.recipe.source_code import code_inputs, is_ours
 from redistill.recipe.types import Section
+from redistill.runtime.console import notice
 
 N = TypeVar("N")
 
@@ -24,11 +28,16 @@ class Part(Generic[N]):
     needs: N
 
     @cached_property
+    def names_group(self) -> bool:
+        """Whether a parameter after the leading ones is called `group`. It is given the group, and is no option."""
+        return "group" in list(inspect.signature(self.function).parameters)[self.arguments :]
+
+    @cached_property
     def options_type(self) -> type[Section]:
         parameters = list(inspect.signature(self.function).parameters.values())[self.arguments :]
         fields: dict[str, Any] = {}
         for parameter in parameters:
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name != "group":
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields[parameter.name] = (self._type_of(parameter), default)
         return create_model(f"Options of {self.name}", __base__=Section, **fields)
@@ -56,10 +65,31 @@ class Part(Generic[N]):
     def with_options(self, given: Mapping[str, Any], section: str) -> Callable[..., Any]:
         return partial(self.function, **dict(self.options(given, section)))
 
+    def inputs(self, given: Mapping[str, Any], section: str) -> dict[str, str]:
+        """For a stage's identity: digests of a plug-in's code, and of each file or folder that an option names."""
+        found = dict(self.code)
+        for key, value in self.options(given, section):
+            if paths := [
+                one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, Path)
+            ]:
+                found[f"content of {section}.options.{key}"] = _digest(paths, f"{section}.options.{key}")
+        return found
+
     @cached_property
     def code(self) -> dict[str, str]:
         """For a stage's inputs, so that an edited plug-in is never served from an old run."""
         return code_inputs(self.name, self.function)
+
+
+def _digest(paths: list[Path], key: str) -> str:
+    total = xxhash.xxh3_64()
+    for path in paths:
+        if not path.exists():
+            raise RedistillError(f"{key} is {path}, which does not exist")
+        for file in sorted(filter(Path.is_file, [path, *path.rglob("*")])):
+            with file.open("rb") as opened:
+                total.update(bytes(file.relative_to(path)) + hashlib.file_digest(opened, "sha256").digest())
+    return total.hexdigest()
 
 
 def checked_options(parts: Sequence[Part[Any]], given: Mapping[str, Any], section: str) -> dict[str, Any]:
@@ -84,15 +114,15 @@ class Registry(Generic[N]):
         self._arguments = arguments
         self.parts: dict[str, Part[N]] = {}
 
-    def decorator(self, name: str, needs: N, arguments: int | None = None) -> Callable[[Any], Any]:
+    def decorator(self, name: str, needs: N) -> Callable[[Any], Any]:
         if not isinstance(name, str):
             raise RedistillError(f'a part of {self._key} is registered under a name, as in @register_loss("mine")')
         name = name.strip().lower()
 
         def register(function: Callable[..., Any]) -> Callable[..., Any]:
             if name in self.parts and is_ours(self.parts[name].function):
-                raise RedistillError(f"the name {name!r} of {self._key} is taken. Register yours under another.")
-            self.parts[name] = Part(name, function, arguments or self._arguments, needs)
+                notice(f"your {self._key} {name} takes the place of the built-in one")
+            self.parts[name] = Part(name, function, self._arguments, needs)
             return function
 
         return register

@@ -3,28 +3,35 @@
 from typing import Any
 
 from redistill.errors import RedistillError, nearest
-from redistill.recipe.schema import Recover
+from redistill.recipe.schema import Experts, Recover
+from redistill.runtime.console import notice
 
-_PARTS = "start optimise loss options views lr_scale statistics curriculum rounds canvas levels mosaic".split()  # noqa: SIM905
+_PARTS = "start optimise algorithm loss options views lr_scale statistics curriculum rounds canvas levels mosaic"
 
 METHODS: dict[str, dict[str, Any]] = {}
-"""What each `recover.method` sets. Each states every part, so that choosing one undoes any other."""
+"""The `recover` keys that each `recover.method` sets. Each states every part, so that choosing one undoes any other."""
+EXPERTS: dict[str, dict[str, Any]] = {}
+"""The `experts` keys that it sets."""
 
 
 def register_method(name: str, **recover_keys: Any) -> None:
-    """Let `recover.method` name these settings of the `recover` section. The parts that it leaves out are SRe2L's."""
-    name = name.strip().lower()
+    """Let `recover.method` name these settings of the `recover` section. The parts that it leaves out are SRe2L's.
+
+    `experts` is a dict of the `experts` section's keys.
+    """
+    name, experts = name.strip().lower(), recover_keys.pop("experts", None)
     if name in _BUILT_IN:
-        raise RedistillError(f"the method name {name!r} is taken. Register yours under another.")
-    allowed = [key for key in Recover.model_fields if key not in ("dir", "method")]
-    for key in recover_keys:
-        if key not in allowed:
+        notice(f"your method {name} takes the place of the built-in one")
+    for section, kind, keys in (("recover", Recover, recover_keys), ("experts", Experts, experts or {})):
+        allowed = [key for key in kind.model_fields if key not in ("dir", "method")]
+        for key in (key for key in keys if key not in allowed):
             raise RedistillError(
-                f"register_method({name!r}): recover has no key {key!r}. The nearest is {nearest(key, allowed)}."
+                f"register_method({name!r}): {section} has no key {key!r}. The nearest is {nearest(key, allowed)}."
             )
     if recover_keys.get("levels", 1) != 1:
         recover_keys.setdefault("canvas", "levels")
-    METHODS[name] = {part: Recover.model_fields[part].default for part in _PARTS} | recover_keys
+    METHODS[name] = {part: Recover.model_fields[part].default for part in _PARTS.split()} | recover_keys
+    EXPERTS[name] = Experts().model_dump(exclude={"dir", "seed"}) | dict(experts) if experts else {}
 
 
 _BUILT_IN: set[str] = set()

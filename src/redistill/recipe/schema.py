@@ -9,6 +9,7 @@ from redistill.recipe.types import (
     Area,
     AreaRange,
     Auto,
+    Condition,
     Count,
     Decoding,
     Fit,
@@ -29,18 +30,21 @@ from redistill.recipe.types import (
     Side,
     Text,
     Tiles,
+    Unless,
     Weight,
     Window,
 )
 
-STAGES = {"squeeze": "teacher", "recover": "images", "relabel": "labels", "train": "student"}
+STAGES = {"squeeze": "teacher", "experts": "experts", "recover": "images", "relabel": "labels", "train": "student"}
 """The stages in order, each with the kind of output that it makes, which is also its default folder."""
 
 NO_TEACHER = "none"
+ScheduleUnit = Annotated[Literal["epoch", "step"], Unless("schedule", "constant")]
+_SHOWN_TO_A_TEACHER = Unless("train.labels", "hard", "image", "own")
 
 PLAIN_IMAGES: dict[str, Any] = {"mirror": True, **Decoding()._asdict()}
 """The `data` keys that the training images decide, each with the value that a record or an identity leaves out."""
-MIRRORING_STAGES = ("squeeze", "recover", "relabel")
+MIRRORING_STAGES = ("squeeze", "experts", "recover", "relabel")
 
 
 class Data(Section):
@@ -87,6 +91,9 @@ class Data(Section):
     """Subtracted from each channel. auto is the weights' own, or else measured on 1,000 training images."""
     std: tuple[Positive, ...] | Auto = "auto"
     """Divides each channel. auto is found as for `mean`."""
+    whiten: Literal["none", "zca"] = "none"
+    """With `zca`, every network sees whitened images, as in MTT and DATM. It suits small images, and networks that
+    start from scratch."""
     val_crop: Area | Auto = "auto"
     """The share of the short side that validation keeps, at the centre. auto is 0.875 from 128 px up with `fit: crop`,
     and else 1."""
@@ -145,19 +152,21 @@ class Augmentation(Section):
     """Views in a batch, over all ranks. Relabel's batches are the student's."""
     crop: Literal["resized", "pad", "none"] = "resized"
     """A random resized crop; a shift by up to `padding`, with black outside; or the centre square."""
-    crop_scale: AreaRange = (0.08, 1.0)
+    crop_scale: Annotated[AreaRange, Condition("crop", "resized")] = (0.08, 1.0)
     """The range of a resized crop's area, as a share of the image's."""
-    padding: Annotated[int, Field(ge=0, le=1024)] = 4
+    padding: Annotated[int, Field(ge=0, le=1024), Condition("crop", "pad")] = 4
     """The largest shift of `crop: pad`, in pixels."""
     flip: bool | Auto = "auto"
     """Mirror half of the views. auto is `data.mirror`."""
     mix: Mix = "cutmix"
     """How each view is mixed with another of its batch, its partner."""
-    mix_alpha: Positive | Auto = "auto"
+    mix_alpha: Annotated[Positive | Auto, Unless("mix", "none")] = "auto"
     """The mix's λ is drawn from Beta(α, α). auto is 1 for CutMix and 0.8 for Mixup."""
+    mix_share: Annotated[Share, Unless("mix", "none")] = 1.0
+    """The share of batches that are mixed."""
     repetitions: Count = 1
     """Views of each image in its batch, for one decode. An epoch has that many times the views."""
-    input_repetition: Share = 0.0
+    input_repetition: Annotated[Share, Unless("mix", "none")] = 0.0
     """The share of views that are their own partner."""
     shuffle_tiles: Tiles = 1
     """Cut the image into f × f tiles, and shuffle their rows and columns before the crop, as RDED does."""
@@ -166,6 +175,8 @@ class Augmentation(Section):
     `recover.mosaic`."""
     within_tiles_share: Share = 1.0
     """The share of views that are cropped inside a tile. The others are cropped from the whole mosaic."""
+    each_tile: bool = False
+    """An epoch shows every tile once, as IDC's does, and not one random tile of each image."""
 
     @model_validator(mode="after")
     def _repetitions_fit(self) -> Self:
@@ -181,17 +192,18 @@ class Optimisation(Section):
     """`muon` orthogonalises the updates of hidden weights, and leaves the rest to AdamW at the same rate."""
     lr: Positive = 0.001
     """The highest learning rate."""
-    momentum: Fraction = 0.9
+    momentum: Annotated[Fraction, Unless("optimizer", "adamw")] = 0.9
     """The momentum of `sgd` and `muon`."""
     weight_decay: Weight = 0.01
     """The decay of the weights of convolutions and linear layers."""
-    decay_norms: bool = False
+    decay_norms: Annotated[bool, Unless("weight_decay", 0)] = False
     """Decay biases and norms too, as SRe2L's scripts for small images do."""
-    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
-    """How the learning rate falls: to zero, or with `step` to a tenth after half of the epochs."""
-    schedule_unit: Literal["epoch", "step"] = "epoch"
+    schedule: Literal["cosine", "linear", "step", "multistep", "constant"] = "cosine"
+    """How the learning rate falls: to zero; with `step` to a tenth after half of the epochs; or with `multistep` to a
+    fifth after two thirds of them, and again after five sixths."""
+    schedule_unit: ScheduleUnit = "epoch"
     """How often the learning rate changes."""
-    slowdown: Annotated[float, Field(ge=1)] = 1.0
+    slowdown: Annotated[float, Field(ge=1), Unless("schedule", "constant")] = 1.0
     """The schedule spans this many times the epochs, and is cut short."""
     warmup_epochs: Weight = 0.0
     """The learning rate rises from zero over this many epochs."""
@@ -206,30 +218,60 @@ class Optimisation(Section):
     """Epochs between validations; auto is about five a run. The last epoch is the one that is reported."""
 
 
-class Squeeze(Augmentation, Optimisation):
+class Supervised(Augmentation, Optimisation):
+    """Training a network on the real images."""
+
+    epochs: Count | Auto = "auto"
+    """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30), or at 200,000
+    with `freeze` (10 to 300)."""
+    balance: bool = True
+    """Show every class equally often, however many images it has."""
+    label_smoothing: Fraction = 0.0
+    """The share of each target that is spread over all classes."""
+    crop_scale: Annotated[AreaRange, Condition("crop", "resized")] = (0.5, 1.0)
+    mix: Mix = "none"
+    lr: Positive = 0.003
+    weight_decay: Weight = 0.05
+    schedule_unit: ScheduleUnit = "step"
+    warmup_epochs: Weight = 0.5
+
+
+class Squeeze(Supervised):
     """Training the teacher on the real images."""
 
     dir: Path | None = None
     """Where the teacher is kept; by default `teacher` in the run folder."""
     seed: Seed | None = None
     """The teacher's own seed; by default the recipe's."""
-    epochs: Count | Auto = "auto"
-    """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30), or at 200,000
-    with `freeze` (10 to 300)."""
     init: Text | None = None
     """`pretrained` or a file: fine-tune those weights under a new head."""
     freeze: bool = False
     """Train only a new head, on features of each image's centre. The backbone is `init`, by default `pretrained`."""
-    balance: bool = True
-    """Show every class equally often, however many images it has."""
-    label_smoothing: Fraction = 0.0
-    """The share of each target that is spread over all classes."""
-    crop_scale: AreaRange = (0.5, 1.0)
-    mix: Mix = "none"
-    lr: Positive = 0.003
-    weight_decay: Weight = 0.05
-    schedule_unit: Literal["epoch", "step"] = "step"
-    warmup_epochs: Weight = 0.5
+
+
+class Experts(Supervised):
+    """Training copies of `recover.student` on the real images, for an algorithm that learns from their snapshots. The
+    method gives these keys their defaults."""
+
+    dir: Path | None = None
+    """Where the experts are kept; by default `experts` in the run folder."""
+    seed: Seed | None = None
+    """The experts' own seed; by default the recipe's."""
+    runs: Annotated[int, Field(gt=0, le=1000)] = 2
+    """How many experts are trained, each from first weights of its own."""
+    snapshots: Annotated[int, Field(ge=2, le=1000)] = 11
+    """The weights that are kept of each run, evenly spaced from its first to its last."""
+    augmentation: PartName = "none"
+    """What changes a view after its crop and mix, as `train.augmentation` does."""
+
+
+class Student(Section):
+    """The student that images are made for. A member that is auto is copied from `train`."""
+
+    model: Text = "auto"
+    augmentation: PartName = "auto"
+    options: Options | Auto = "auto"
+    image_size: Side | Auto | None = "auto"
 
 
 class Recover(Section):
@@ -240,8 +282,14 @@ class Recover(Section):
     seed: Seed | None = None
     """The images' own seed; by default the recipe's."""
     method: PartName = "sre2l"
-    """A preset of `start`, `optimise`, `loss`, `options`, `views`, `lr_scale`, `statistics`, `curriculum`,
-    `rounds`, `canvas`, `levels` and `mosaic`. State one of those beside it to vary the method."""
+    """A preset of the keys that choose parts, such as `start`, `algorithm` and `loss`, and of the `experts`. State one
+    of those beside it to vary the method."""
+    algorithm: PartName = "default"
+    """What takes each step. `default` is SRe2L's loop, in which Adam moves `canvas` against `loss`. The others are
+    `best`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms."""
+    student: Student | Auto = "auto"
+    """The `model`, `augmentation`, augmentation's `options` and `image_size` that an algorithm makes the images for,
+    as in `recover.student.model=conv3`. auto copies them from `train` when recover first runs."""
     ipc: Annotated[int, Field(gt=0, le=100_000)] = 10
     """Images per class."""
     image_size: Side | None = None
@@ -254,7 +302,7 @@ class Recover(Section):
     classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
     """Some of the teacher's class indices; by default those of `data.train`, or all."""
     iterations: Count = 1000
-    """Adam's steps for each group of images."""
+    """The steps for each group of images."""
     batch_size: Count = 100
     """Saved images that are optimised together, with all their tiles, as one group. It changes the result."""
     lr: Positive = 0.25
@@ -275,9 +323,10 @@ class Recover(Section):
     """Mirror the views half of the time. auto is `data.mirror`."""
     jitter: ShiftRange | Auto = "auto"
     """The range of each step's shared roll, in pixels. auto is 0 to a seventh of the side."""
-    format: Literal["png", "jpeg", "webp", "avif"] = "png"
-    """How the images are saved. Later stages read the saved pixels."""
-    quality: Quality | Auto = "auto"
+    format: Literal["png", "jpeg", "webp", "avif", "float"] = "png"
+    """How the images are saved. Later stages read the saved pixels. `float` saves PNG files, and also the unclamped
+    values, on which a student with `hard` or `image` labels trains."""
+    quality: Annotated[Quality | Auto, Unless("format", "png", "float")] = "auto"
     """The quality of `jpeg`, `webp` and `avif` images. auto is 95 for `jpeg`, and else 80."""
     folders: Literal["names", "upstream"] = "names"
     """Name each class's folder after it, or as upstream does: `new007`."""
@@ -289,7 +338,7 @@ class Recover(Section):
     loss: PartName = "inversion"
     """What is minimised: `inversion`, `pool_probe`, `regression`, `centroid`, or a registered loss."""
     options: Options = Field(default={})
-    """The keywords of the start, canvas and loss, as in `recover.options.weight=2`."""
+    """The keywords of the start, algorithm, canvas and loss, as in `recover.options.weight=2`."""
     views: Literal["shared", "own"] = "shared"
     """One crop, flip and roll for the whole group at each step, or a crop and flip for each image."""
     lr_scale: Positive = 1.0
@@ -319,6 +368,12 @@ class Recover(Section):
     """The real images of each class that a start chooses from, or that a loss compares with."""
     candidate_crops: Count = 5
     """The crops of each candidate that the start `patches` scores."""
+    score_among: Literal["chosen", "all"] = "chosen"
+    """Whether `patches` scores a crop among the classes that are distilled, as RDED does, or all the teacher's."""
+
+    @property
+    def file_format(self) -> str:
+        return "png" if self.format == "float" else self.format
 
     @property
     def image_quality(self) -> int:
@@ -347,11 +402,11 @@ class Encoding(Section):
     """A budget for the whole folder."""
     temperature: Positive | Auto = "auto"
     """The temperature that lossy codecs are tuned and scored at. auto is `train.temperature`."""
-    topk: Count | Auto = "auto"
+    topk: Annotated[Count | Auto, Condition("codec", "topk")] = "auto"
     """The logits that `topk` keeps. auto is what the budget allows, or 10."""
-    topk_rest: Literal["spread", "drop"] = "spread"
+    topk_rest: Annotated[Literal["spread", "drop"], Condition("codec", "topk")] = "spread"
     """Whether `topk` shares the other classes' probability evenly, or drops it."""
-    exact_logits: Index | Auto = "auto"
+    exact_logits: Annotated[Index | Auto, Condition("codec", "auto", "pca", "predicted")] = "auto"
     """The largest logits that `pca` keeps exact. auto tries 0 to 5."""
 
     @property
@@ -381,9 +436,11 @@ class Relabel(Augmentation, Encoding):
     """Passes over the images, each with new views."""
     all_logits: bool = False
     """Keep every class's logit when the images cover only some of the teacher's."""
-    teacher_mode: Literal["eval", "train"] = "eval"
+    teacher_mode: Annotated[Literal["eval", "train"], _SHOWN_TO_A_TEACHER] = "eval"
     """With `train`, the teacher's BatchNorm uses the statistics of the views that it is shown."""
-    teacher_group: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    teacher_group: Annotated[
+        Annotated[int, Field(ge=2, le=2**20)] | None, _SHOWN_TO_A_TEACHER, Unless("teacher_mode", "eval")
+    ] = None
     """The views that a train-mode teacher sees at once; by default the whole batch."""
     shard_views: Count = 32768
     """The views in a file of labels, which is the unit of work for a rank, and of resuming."""
@@ -398,6 +455,8 @@ class Train(Optimisation):
     """Any name that `teacher.model` takes."""
     seed: Seed | None = None
     """The student's own seed, for its first weights and dropout; by default the recipe's."""
+    lr: Positive | Literal["own"] = 0.001  # type: ignore[assignment]
+    """The highest learning rate. `own` is the one that an algorithm learnt with the images."""
     init: Text | None = None
     """`pretrained` or a file: start from those weights under a new head, with their own mean and std."""
     freeze: bool = False
@@ -412,11 +471,11 @@ class Train(Optimisation):
     """Relabel's store; the teacher, run on the same views during training; one soft label for each image or tile,
     kept with the images; or the images' own classes. `own` is `image` if the images have such labels or their method
     learns them, and else `hard`."""
-    original: Auto | Path | None = "auto"
+    original: Annotated[Auto | Path | None, Unless("labels", "stored", "online")] = "auto"
     """An import's `original.safetensors`. With `hard` or `image` labels, the student trains on its unclipped values,
     and works in its whitening. auto is the one beside the images, if any; null trains on the PNG files."""
     augmentation: PartName = "none"
-    """What changes a view after its crop and mix: `none`, `dsa`, or a registered augmentation. Not for `stored`
+    """What changes a view after its crop and mix: `none`, `dsa`, `idc`, or a registered augmentation. Not for `stored`
     labels, which belong to the views as they were."""
     loss: PartName = "kl"
     """`kl`, KL(teacher ‖ student) at `temperature`; `kl_t2`, that times T²; `mse` on logits; or a registered loss."""
@@ -426,7 +485,7 @@ class Train(Optimisation):
     """Divides both networks' logits in the KL losses."""
     hard_weight: Weight = 0.0
     """The weight of an added cross-entropy with the images' own classes."""
-    reuse_epochs: bool = False
+    reuse_epochs: Annotated[bool, Condition("labels", "stored")] = False
     """Allow more epochs than are stored, in a fresh order of batches each time round."""
 
 
@@ -457,6 +516,7 @@ class Recipe(Section):
     data: Data = Data()
     teacher: Teacher = Teacher()
     squeeze: Squeeze = Squeeze()
+    experts: Experts = Experts()
     recover: Recover = Recover()
     relabel: Relabel = Relabel()
     train: Train = Train()
@@ -474,6 +534,17 @@ class Recipe(Section):
     @property
     def split_seed(self) -> int:
         return self.seed if self.data.split_seed is None else self.data.split_seed
+
+    @property
+    def student(self) -> Student:
+        """`recover.student`, with each auto copied from `train`."""
+        stated = Student() if self.recover.student == "auto" else self.recover.student
+        return Student(**{key: getattr(self.train, key) if value == "auto" else value for key, value in stated})
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether recover saves `original.safetensors` beside the image files."""
+        return self.recover.format == "float" or self.data.whiten != "none"
 
     def flat(self) -> dict[str, Any]:
         """Every value, in JSON's types, under its dotted key."""
@@ -494,7 +565,7 @@ class Recipe(Section):
         values = self.flat()
         if STAGES.keys() & names:
             changed = [name for name, plain in PLAIN_IMAGES.items() if getattr(self.data, name) not in ("auto", plain)]
-            names += tuple(f"data.{name}" for name in changed)
+            names += tuple(f"data.{name}" for name in changed + ["whiten"] * (self.data.whiten != "none"))
         for stage in MIRRORING_STAGES:
             if values[f"{stage}.flip"] == "auto":
                 values[f"{stage}.flip"] = bool(self.data.mirror)

@@ -16,8 +16,8 @@ from typing import Any
 
 import xxhash
 
-CODE_INPUTS = ("code of ", "source files of ")
-"""How the names of a stage's inputs begin, if they are such digests."""
+CODE_INPUTS = ("code of ", "source files of ", "content of ")
+"""How the names of a stage's inputs begin, if they are such digests, or those of a file that an option names."""
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 

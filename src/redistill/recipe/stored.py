@@ -16,25 +16,27 @@ FORMAT_1_DEFAULTS = flattened(json.loads(Path(__file__).with_name("format1.json"
 SIZED_FOR_A_CPU = "sized for a CPU"
 """In a teacher's settings of format 1: whether `squeeze.cpu_image_size` applied."""
 
+_OF_VIEWS = {"within_tiles": 1, "within_tiles_share": 1.0, "each_tile": False, "mix_share": 1.0}
 UNLISTED: dict[str, Any] = {
     "data.group_column": None,
     "data.listing": 1,
     "data.unlabelled": "auto",
     "data.memory": None,
+    "data.whiten": "none",
+    **{f"{stage}.{key}": value for stage in ("squeeze", "relabel") for key, value in _OF_VIEWS.items()},
+    "recover.algorithm": "default",
+    "recover.score_among": "all",
+    "recover.student": "auto",
     "data.decided": [],
     **{f"data.{name}": value for name, value in PLAIN_IMAGES.items()},
     "squeeze.balance": False,
     "squeeze.decay_norms": False,
     "squeeze.freeze": False,
-    "squeeze.within_tiles": 1,
-    "squeeze.within_tiles_share": 1.0,
     "recover.canvas": "pixels",
     "recover.image_size": None,
     "recover.levels": 1,
     "recover.mosaic": 1,
     "recover.options": {},
-    "relabel.within_tiles": 1,
-    "relabel.within_tiles_share": 1.0,
     "train.augmentation": "none",
     "train.decay_norms": False,
     "train.first_image_size": None,
@@ -48,6 +50,7 @@ UNLISTED: dict[str, Any] = {
 SAVED_NAME = "recipe.yaml"
 HEADER = "# Saved by redistill. Every key is resolved, so this file gives the same run again.\n"
 IMAGE_LABELS = "labels.safetensors"
+STORED = "stored.safetensors"
 MEMORY = "memory"
 RUN_MARKER = ".redistill-run"
 """Holds, as JSON, the defaults that the run began with. In format 1 it is empty, or absent."""

@@ -71,6 +71,21 @@ class Decoding(NamedTuple):
 PLAIN_DECODING = Decoding()
 
 
+class Condition:
+    """In a key's annotation: the key acts only while another, of its section unless dotted, has one of `values`."""
+
+    def __init__(self, key: str, *values: object) -> None:
+        self.key, self.values = key, values
+
+    def holds(self, value: object) -> bool:
+        return value in self.values
+
+
+class Unless(Condition):
+    def holds(self, value: object) -> bool:
+        return value not in self.values
+
+
 class Section(BaseModel):
     """A group of keys. The docstring under a key is its description in the manual and in `recipes --explain`."""
 

@@ -15,7 +15,7 @@ from redistill.runtime.console import say
 _WORTHWHILE_CPU_FLOPS = 1e14
 _WORTHWHILE_CUDA_FLOPS = {"squeeze": 4e16, "recover": 2e16, "relabel": 4e16, "train": 4e16}
 _WORTHWHILE_CUDA_STEPS = 60_000  # Small networks wait on kernel launches, whatever their arithmetic.
-_SHARED_BATCH_STAGES = ("squeeze", "train")
+_SHARED_BATCH_STAGES = ("squeeze", "experts", "train")
 
 # torch writes its own default into this variable at first use.
 _USER_CHOSE_CACHE = "torchinductor_" not in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")

@@ -81,6 +81,10 @@ class Runtime:
     def has_fused_optimizers(self) -> bool:
         return self.device.type in ("cpu", "cuda")
 
+    def without_fp16(self) -> "Runtime":
+        """For code with no loss scaler."""
+        return replace(self, precision="fp32") if self.precision == "fp16" else self
+
     def autocast(self) -> AbstractContextManager[Any]:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         return torch.autocast(kind, self.dtype if self.precision != "fp32" else None, self.precision != "fp32")

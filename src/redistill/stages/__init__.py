@@ -1,1 +1,1 @@
-"""The four stages. Each file holds one algorithm; `jobs/` holds what is planned for it, and how it is stored."""
+"""The four stages. Each is an object with a `step`, which only computes. `engine/` drives it, and `jobs/` stores it."""

@@ -1,53 +1,72 @@
-"""Recover: optimise a few images a class, until the teacher finds in them what it learnt from the real ones.
+"""Recover: make a few images for each class, from which a student learns what it would from all the real ones.
 
-A group of up to `recover.batch_size` images is made at a time, of consecutive classes. A method is a choice of start,
-canvas (what is optimised), views and loss: see `recipe/presets.py`. SRe2L starts from N(0, 1) noise in normalised
-space, and optimises the pixels. At each step, the frozen teacher sees the group under one random resized crop, flip and
-roll, the same for all its images, and the loss is
-
-    cross_entropy(teacher(views), classes) + r_bn · Σ_layers w · (‖mean − running mean‖₂ + ‖var − running var‖₂)
-
-over the input of every BatchNorm, where w is 10 for the first layer and else 1 (`methods/losses/inversion.py`). The
-paper's r_bn is 0.01. With `auto`, r_bn is 2 / Σ w, and the two norms are divided by ‖running std‖₂ and ‖running var‖₂.
-Our `best` starts from a coreset, and its loss is in `methods/losses/probe.py`.
+One *group* of images is made at a time: a few classes, with some or all of their images. `recover.start` gives the
+group's first images. `recover.algorithm` then owns the step: it holds what is optimised, and its own optimisers.
+Each algorithm is one file of `methods/`, and the default is SRe2L's, in `methods/sre2l.py`.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
+from torch import nn
 
-from redistill.jobs.recover import RecoverJob
-from redistill.methods import schedules
-from redistill.methods.parts import Canvas, Objective, starting_images
-from redistill.methods.real_images import resized
-from redistill.methods.views import draw_views
-from redistill.runtime.context import Runtime
-from redistill.runtime.metrics import Monitor
+from redistill.errors import RedistillError
+from redistill.methods.group import Group
+from redistill.methods.parts import require_images, require_labels, starting_images
+from redistill.methods.registry import ALGORITHMS, Distilled
+from redistill.training.learner import Scalars, State
+
+_STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
 
 
-def run(job: RecoverJob, runtime: Runtime, monitor: Monitor) -> None:
-    settings = job.recipe.recover
+class Recover:
+    def __init__(self, group: Group) -> None:
+        self.group, settings = group, group.settings
+        self._name = f"recover.algorithm {settings.algorithm}"
+        start = starting_images(group)
+        self._shape = start.shape
+        group.reseed("algorithm")
+        self.algorithm: Any = ALGORITHMS[settings.algorithm].with_options(settings.options, "recover")(group, start)
+        if not isinstance(self.algorithm, nn.Module) or not all(hasattr(self.algorithm, m) for m in ("step", "result")):
+            raise RedistillError(f"{self._name} must be a torch.nn.Module with the methods step and result")
+        if any(tensor.device != group.device for tensor in (*self.algorithm.parameters(), *self.algorithm.buffers())):
+            self.algorithm.to(group.device)
+        self._require_own_parameters()
 
-    with job.unfinished_groups(runtime, monitor) as my_share:
-        for groups, steps in my_share:  # One group; on a GPU, a few small ones, each with statistics of its own.
-            start = images = starting_images(groups)
-            if not settings.optimise:  # RDED, random images and the coresets choose real images, and stop.
-                job.save(groups, start, labels=[])
-                continue
+    def step(self, number: int) -> Scalars:
+        self.group.begin_step(number)  # Every random draw is seeded anew, so a resumed run equals an unbroken one.
+        scalars = self.algorithm.step()
+        if not isinstance(scalars, Mapping) or any(getattr(value, "ndim", 0) for value in scalars.values()):
+            raise RedistillError(f"the step of {self._name} must give a dict of scalars, such as {{'loss': loss}}")
+        return scalars
 
-            objective = Objective(groups)  # The loss, with the teacher inside it.
-            rounds = schedules.rounds(settings, start.shape[-1])  # Only FADRM has more than one.
-            for image_size, step_numbers in rounds:
-                images = resized(images, image_size)
-                if 0 not in step_numbers:  # Between rounds, the start is blended back in.
-                    images = images.lerp(resized(start, image_size), settings.residual)
-                canvas = Canvas(images, groups)
-                learnt = [*canvas.parameters(), *objective.labels]  # A loss may learn labels too.
-                optimizer = torch.optim.Adam(learnt, betas=(0.5, 0.9), fused=runtime.has_fused_optimizers)
+    def result(self) -> Distilled:
+        self.group.reseed("result")
+        result = self.algorithm.result()
+        if not isinstance(result, Distilled):
+            raise RedistillError(f"the result of {self._name} must be a redistill.Distilled")
+        require_images(result.images, self._shape, self._name)
+        if result.labels is not None:
+            require_labels(result.labels, self.group, self._name)
+        return result
 
-                for step in steps(step_numbers, canvas, objective, optimizer):  # It resumes, logs, saves and stops.
-                    views = draw_views(canvas(), groups, step.number)
-                    step.backward(objective(views))
-                    step.update(schedules.learning_rate(settings, step.number))  # A cosine to zero, over all rounds.
-                    canvas.clamp_()  # To between black and white.
-                images = canvas().detach()
+    def state(self) -> State:
+        """The algorithm, and each optimiser, scheduler or scaler among its attributes, or in a list or dict there."""
+        found: dict[str, Any] = {"algorithm": self.algorithm}
+        for name, value in vars(self.algorithm).items():
+            members = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+            if isinstance(members, dict):
+                found |= {f"{name}.{key}": member for key, member in members.items() if isinstance(member, _STATEFUL)}
+            elif isinstance(value, _STATEFUL):
+                found[name] = value
+        return found
 
-            job.save(groups, resized(images, start.shape[-1]), objective.labels)
+    def _require_own_parameters(self) -> None:
+        own = {*self.algorithm.parameters(), *self.algorithm.buffers()}
+        for name, part in self.state().items():
+            if any(tensor not in own for group in getattr(part, "param_groups", ()) for tensor in group["params"]):
+                raise RedistillError(
+                    f"in {self._name}, {name} optimises a tensor that is not in the module's state_dict, so a stopped "
+                    "run could not resume. Make it a torch.nn.Parameter that is an attribute of the module."
+                )

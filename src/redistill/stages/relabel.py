@@ -13,20 +13,32 @@ views. The plan and the logits are stored, the latter as fp16 or, under a budget
 not stored: train renders them again.
 """
 
-from itertools import islice
+import numpy as np
+import torch
 
-from redistill.jobs.relabel import RelabelJob
-from redistill.runtime.context import Runtime
-from redistill.runtime.metrics import Monitor
+from redistill.batches.views import Batch
+from redistill.errors import RedistillError
+from redistill.labels.plan import Plan
+from redistill.models.frozen import Labeller
 
 
-def run(job: RelabelJob, runtime: Runtime, monitor: Monitor) -> None:
-    teacher = job.teacher(runtime)
+class Relabel:
+    def __init__(self, teacher: Labeller) -> None:
+        self.teacher = teacher
+        self._plans: list[Plan] = []
+        self._logits: list[torch.Tensor] = []
 
-    with job.writing(teacher, runtime, monitor) as (shards, batches, write):
-        for shard in shards:  # This rank's share of the files that are missing. Each is a range of batches.
-            plans, logits = [], []
-            for batch in islice(batches, len(shard)):  # They come planned and rendered, shard after shard.
-                plans.append(batch.plan)
-                logits.append(teacher(batch.images, batch.plan.teacher_group))
-            write(shard, plans, logits)
+    def step(self, batch: Batch) -> None:
+        """The logits stay on the device, so that the host does not wait for them."""
+        self._plans.append(batch.plan)
+        self._logits.append(self.teacher(batch.images, batch.plan.teacher_group))
+
+    def collect(self) -> list[tuple[Plan, np.ndarray]]:
+        """The plan and the float32 [views, classes] logits of each step since the last call."""
+        plans, logits = self._plans, torch.cat(self._logits).cpu()
+        self._plans, self._logits = [], []
+        if not logits.abs().max() < torch.finfo(torch.float16).max:
+            raise RedistillError(
+                "relabel: the teacher's logits are NaN or huge. Check its weights, or set runtime.precision=fp32."
+            )
+        return [(plan, part.numpy()) for plan, part in zip(plans, logits.split([*map(len, plans)]), strict=True)]

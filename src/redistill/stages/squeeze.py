@@ -7,25 +7,18 @@ and λ is the share that stays its own; with none, λ = 1. The cross-entropy has
 
     loss = mean over the batch of  λ · cross_entropy(logits, class) + (1 − λ) · cross_entropy(logits, partner's class)
 
-By default the optimiser is AdamW, whose rate warms up and then follows a cosine to zero.
+By default the optimiser is AdamW, whose rate warms up and then follows a cosine to zero. Experts are trained in
+the same way.
 """
 
-from redistill.jobs.squeeze import SqueezeJob
-from redistill.runtime.context import Runtime
-from redistill.runtime.metrics import Monitor
-from redistill.training.losses import hard_loss
-from redistill.training.optimiser import learning_rate
+from functools import partial
+
+from redistill.stages.train import Train
+from redistill.training.losses import Loss, hard_loss
 
 
-def run(job: SqueezeJob, runtime: Runtime, monitor: Monitor) -> None:
-    settings = job.recipe.squeeze
-    training = job.begin(runtime)
-    teacher = training.learner
+class Squeeze(Train):
+    """Train's step, with the real images' classes for labels."""
 
-    for step, batch in training.steps(monitor):  # It resumes, logs, validates, saves and stops.
-        for part in teacher.micro_batches(batch):  # One part, unless `squeeze.accumulation` asks for more.
-            losses = hard_loss(teacher(part.images), part, settings.label_smoothing)
-            step.backward(teacher.share_of_mean(losses, batch))
-        step.update(learning_rate(settings, step.number, training.steps_an_epoch, training.epochs))
-
-    job.save(training, runtime)  # The last step's weights, or their moving average if `squeeze.ema` is set.
+    def chosen_loss(self) -> Loss:
+        return partial(hard_loss, smoothing=self.settings.label_smoothing)

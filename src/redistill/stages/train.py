@@ -13,26 +13,29 @@ The student starts from random weights, or from `train.init` under a new head; w
 trained. It takes each stored epoch once, by default with AdamW under a cosine, and is scored on real validation images.
 """
 
-from redistill.jobs.train import TrainJob
-from redistill.runtime.context import Runtime
-from redistill.runtime.metrics import Monitor
-from redistill.training.losses import student_loss
+from typing import Any
+
+from redistill.batches.views import Batch
+from redistill.training.learner import Learner, Scalars
+from redistill.training.losses import Loss, student_loss
 from redistill.training.optimiser import learning_rate
 
 
-def run(job: TrainJob, runtime: Runtime, monitor: Monitor) -> None:
-    if job.is_trained():  # A finished student comes here only if the validation images have changed.
-        job.score_again(runtime)
-        return
-    settings = job.recipe.train
-    training = job.begin(runtime)
-    student, loss_of = training.learner, student_loss(settings)
+class Train:
+    def __init__(self, network: Learner, settings: Any, steps_an_epoch: int, epochs: int) -> None:
+        """`settings`: the stage's section of the recipe."""
+        self.network, self.settings = network, settings
+        self.steps_an_epoch, self.epochs = steps_an_epoch, epochs
+        self.loss = self.chosen_loss()
 
-    for step, batch in training.steps(monitor):  # It resumes, logs, validates, saves and stops.
-        for part in student.micro_batches(batch):  # One part, unless `train.accumulation` asks for more.
-            losses = loss_of(student(part.images), part)  # Soft labels are `part.logits`; hard, `part.targets`.
-            step.backward(student.share_of_mean(losses, batch))
-        step.update(learning_rate(settings, step.number, training.steps_an_epoch, training.epochs))
+    def chosen_loss(self) -> Loss:
+        """From logits and their batch, to a loss for each view. Soft labels are `batch.logits`; hard, `.targets`."""
+        return student_loss(self.settings)
 
-    model, scores = training.result()  # The last step's weights, or their moving average if `train.ema` is set.
-    job.save(model, scores, runtime)
+    def step(self, number: int, batch: Batch) -> Scalars:
+        network = self.network
+        parts = network.micro_batches(batch)  # One part, unless `accumulation` asks for more.
+        loss = sum(network.backward(self.loss(network(part.images), part), batch) for part in parts)
+        lr = learning_rate(self.settings, number, self.steps_an_epoch, self.epochs)
+        network.update(lr, number)
+        return {"loss": loss, "lr": lr}

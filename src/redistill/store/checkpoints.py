@@ -14,6 +14,7 @@ from redistill.store.files import in_background, load_checked, pack_checked, wri
 from redistill.store.manifest import VERSION
 
 _EXTRA_STATE = "_extra_state"  # How torch ends the key of what a module's `get_extra_state` gives.
+_FORMAT_2_NAMES = {"recover/": "algorithm/canvas.module.", "loss/": "algorithm/objective.modules_with_state."}
 
 
 class Checkpoint(NamedTuple):
@@ -21,32 +22,46 @@ class Checkpoint(NamedTuple):
     """The number of steps done."""
     tensors: dict[str, torch.Tensor]
     scaler: dict[str, Any]
+    """The loss scaler's state in formats 1 and 2."""
 
-    def _group(self, prefix: str) -> dict[str, torch.Tensor]:
-        return {key.removeprefix(f"{prefix}/"): v for key, v in self.tensors.items() if key.startswith(f"{prefix}/")}
+    def restore(self, state: Mapping[str, Any], device: torch.device) -> None:
+        tensors = {_renamed(key): value for key, value in self.tensors.items()}
+        for name, part in state.items():
+            saved = {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
+            if isinstance(part, nn.Module):
+                _load_module(part, saved, device)
+            elif _EXTRA_STATE in saved:
+                part.load_state_dict(_unpickled(saved[_EXTRA_STATE], "cpu"))
+            elif isinstance(part, torch.optim.Optimizer):
+                _load_optimizer_of_format_2(part, saved)
+            elif self.scaler:
+                part.load_state_dict(self.scaler)
 
-    def restore(
-        self, modules: Mapping[str, nn.Module], optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
-    ) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for name, module in modules.items():
-            _load_module(module, self._group(name), parameters[0].device)
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in self._group("optimizer").items():
-            number, name = key.split("/")
-            # A fused optimiser walks memory in order, so its state needs the layout of its parameter.
-            laid_out = torch.empty_like(parameters[int(number)]).copy_(value) if name != "step" else value
-            state.setdefault(int(number), {})[name] = laid_out
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-        if self.scaler:
-            scaler.load_state_dict(self.scaler)
+
+def _renamed(key: str) -> str:
+    return next((new + key.removeprefix(old) for old, new in _FORMAT_2_NAMES.items() if key.startswith(old)), key)
+
+
+def _load_optimizer_of_format_2(optimizer: torch.optim.Optimizer, saved: dict[str, torch.Tensor]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, value in saved.items():
+        number, name = key.split("/")
+        # A fused optimiser walks memory in order, so its state needs the layout of its parameter.
+        laid_out = torch.empty_like(parameters[int(number)]).copy_(value) if name != "step" else value
+        state.setdefault(int(number), {})[name] = laid_out
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _unpickled(data: torch.Tensor, device: torch.device | str) -> Any:
+    return torch.load(io.BytesIO(data.numpy().tobytes()), device, weights_only=True)
 
 
 def _load_module(module: nn.Module, saved: dict[str, torch.Tensor], device: torch.device) -> None:
     state = module.state_dict()  # It carries the layers' versions, which MNASNet needs.
     for key, value in saved.items():
         if key.endswith(_EXTRA_STATE):
-            state[key] = torch.load(io.BytesIO(value.numpy().tobytes()), device, weights_only=True)
+            state[key] = _unpickled(value, device)
             continue
         if key not in state or state[key].shape != value.shape:  # A buffer that began as None, or that grows.
             owner, _, name = key.rpartition(".")
@@ -62,24 +77,13 @@ def _as_tensor(key: str, value: Any) -> torch.Tensor:
     return value.detach().to("cpu", copy=True).contiguous()
 
 
-def save_checkpoint(
-    path: Path,
-    step: int,
-    modules: Mapping[str, nn.Module],
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-) -> None:
-    """Only the copy to the host is made at once."""
-    states = {name: module.state_dict() for name, module in modules.items()}
-    states |= {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
-    tensors = {
-        f"{prefix}/{key}": _as_tensor(key, value)
-        for prefix, state in states.items()
-        for key, value in state.items()
-        if value is not None
-    }
-    scale = scaler.state_dict()
-    in_background(lambda: write_checkpoint(path, Checkpoint(step, tensors, scale)))
+def save_checkpoint(path: Path, step: int, state: Mapping[str, Any]) -> None:
+    """`state` holds modules, optimisers and the like. Only the copy to the host is made at once."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name, part in state.items():
+        members = part.state_dict() if isinstance(part, nn.Module) else {_EXTRA_STATE: part.state_dict()}
+        tensors |= {f"{name}/{key}": _as_tensor(key, value) for key, value in members.items() if value is not None}
+    in_background(lambda: write_checkpoint(path, Checkpoint(step, tensors, {})))
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

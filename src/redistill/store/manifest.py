@@ -61,7 +61,7 @@ class Spec(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["teacher", "images", "labels", "student"]
+    kind: Literal["teacher", "experts", "images", "labels", "student"]
     settings: dict[str, Any]
     """Every recipe key that shaped it."""
     inputs: dict[str, str]

@@ -16,6 +16,7 @@ import numpy as np
 
 from redistill.errors import RedistillError, listed
 from redistill.jobs.images import are_given
+from redistill.methods.registry import declared_needs
 from redistill.pipeline import execute
 from redistill.planning.image_choices import for_added_images
 from redistill.recipe.loading import Stated, changed
@@ -121,7 +122,7 @@ def _extending(old: ImageSet, run: Path, defaults: dict[str, Any]) -> Recipe:
     changes |= {f"{stage}.dir": None for stage in STAGES} | {"recover.classes": None, "recover.ipc_start": None}
     changes["data.holdout"] = recipe.data.holdout or defaults["data.holdout"]
     if recipe.teacher.weights is None:  # A new teacher sees few images of the old classes, and would label them badly.
-        if recipe.recover.optimise and recipe.recover.loss == "inversion":
+        if not all(needs.teaches_alone for needs in declared_needs(recipe.recover)):
             raise RedistillError(
                 f"{refusal}: {recipe.recover.method}'s images teach only with their teacher's soft labels, and that "
                 "teacher does not know the new classes. Distil with the recipe custom or photos, whose sets can grow."

@@ -12,12 +12,12 @@ from torch import nn
 from redistill.batches.planner import centre_crops
 from redistill.batches.render import crop_alone
 from redistill.errors import RedistillError
-from redistill.jobs.originals import Whitening
 from redistill.jobs.teachers import MODEL
 from redistill.labels.store import LabelStore
 from redistill.models.info import ModelInfo
 from redistill.models.registry import logits_of, sample_answers
 from redistill.models.weights import restore, stored_model_info
+from redistill.models.whitening import Whitening
 from redistill.sources.decode import decode, fitted, from_pillow
 from redistill.store.report import REPORT, Report
 from redistill.tools.run_folder import RunFolder

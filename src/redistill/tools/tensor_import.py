@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from redistill.errors import RedistillError, listed
-from redistill.jobs.originals import ORIGINAL, enlarged_tiles, pixel_digest
+from redistill.jobs.originals import ORIGINAL, enlarged_tiles, pixel_digest, zca_of_files
 from redistill.labels.image_labels import ImageLabels
 from redistill.methods.grouping import class_folders
 from redistill.recipe.schema import Recipe, Recover
@@ -25,7 +25,6 @@ from redistill.tools.imported_folder import earlier_import, write_folder
 from redistill.tools.label_order import possible_orders
 from redistill.tools.likeness import Likeness, real_images, require_agreement
 from redistill.tools.tensor_files import TensorSet, read_tensor_set
-from redistill.tools.whitening import unwhiten
 
 _CIFAR_10 = "--mean 0.4914 0.4822 0.4465 --std 0.2023 0.1994 0.2010"
 _MUCH_CLIPPED = 0.25
@@ -67,7 +66,8 @@ def import_tensors(
                 "--zca needs the training images that the file was whitened with. "
                 "Add --set data.train=FOLDER, or a --config that names them."
             )
-        images, original["zca_mean"], original["zca_matrix"] = unwhiten(images, real)
+        zca = zca_of_files(real, tuple(images.shape[1:]))
+        images, original["zca_mean"], original["zca_matrix"] = zca.undone(images), zca.mean, zca.matrix
     elif convention.mean:
         original |= {"mean": torch.tensor(convention.mean), "std": torch.tensor(convention.std)}
         images = images * original["std"][:, None, None] + original["mean"][:, None, None]

@@ -1,9 +1,9 @@
 """What changes the student's views after their crop and mix: an augmentation, and its own size and normalisation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,73 +12,131 @@ from redistill.batches.views import Batch
 from redistill.errors import RedistillError
 from redistill.models.info import Preprocessing
 from redistill.recipe.parts import Registry
-from redistill.recipe.schema import Train
 
 Augment = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 
-AUGMENTATIONS: Registry[None] = Registry("train.augmentation", arguments=2)
+AUGMENTATIONS: Registry[bool] = Registry("train.augmentation", arguments=2)
+"""Each with whether it comes before the mix. A built-in one takes `Draws` in place of the generator."""
 
 
-def register_augmentation(name: str) -> Callable[..., Any]:
+def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..., Any]:
     """A decorator that lets `train.augmentation` name a function of `(images, generator)`, which gives images.
 
     The generator is on the images' device, and is seeded for each step. Keywords are set by `train.options`.
     """
-    return AUGMENTATIONS.decorator(name, None)
+    return AUGMENTATIONS.decorator(name, before_mix)
 
 
-def augmentation_of(settings: Train) -> Augment:
-    function = AUGMENTATIONS[settings.augmentation].with_options(settings.options, "train")
+class Draws(NamedTuple):
+    generator: torch.Generator
+    rows: int
+    """The number of images, or 1 if they all share one draw."""
+    mirror: bool
+    """Whether an image may be mirrored."""
+
+    def uniform(self, count: int, like: torch.Tensor) -> torch.Tensor:
+        """float32 [count, rows, 1, 1, 1], from 0 to 1."""
+        return torch.rand(count, self.rows, 1, 1, 1, generator=self.generator, device=like.device)
+
+    def choice(self, *changes: "Change") -> "Change":
+        """By the seed, so that the host need not wait for the device."""
+        return changes[self.generator.initial_seed() % len(changes)]
+
+
+def augmentation_of(name: str, options: Mapping[str, Any], mirror: bool, shared: bool = False) -> Augment:
+    """With `shared`, every image gets the same draw."""
+    part = AUGMENTATIONS[name]
+    function = part.with_options(options, "train")
+
+    def seeded_alike(image: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        with torch.random.fork_rng([image.device] if image.is_cuda else []):  # torchvision draws from the global one.
+            torch.manual_seed(generator.initial_seed())
+            return function(image, generator.manual_seed(generator.initial_seed()))
 
     def augment(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        changed = function(images, generator)
+        if not part.code:
+            changed = function(images, Draws(generator, 1 if shared else len(images), mirror))
+        elif shared:
+            changed = torch.cat([seeded_alike(image, generator) for image in images.split(1)])
+        else:
+            changed = function(images, generator)
         if getattr(changed, "shape", None) != images.shape:
             got = list(changed.shape) if torch.is_tensor(changed) else type(changed).__name__
-            raise RedistillError(
-                f"train.augmentation {settings.augmentation} must give images of {list(images.shape)}, not {got}"
-            )
+            raise RedistillError(f"train.augmentation {name} must give images of {list(images.shape)}, not {got}")
         return changed.float().contiguous(memory_format=torch.channels_last)
 
     return augment
 
 
 @register_augmentation("none")
-def unchanged(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def unchanged(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     return images
 
 
 @register_augmentation("dsa")
-def dsa(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def dsa(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """One of DSA's six changes (Zhao and Bilen, 2021) for the whole batch, at a strength of each image's own."""
-    count, _, size, _ = images.shape
-    change = ("colour", "shift", "cutout", "flip", "scale", "rotate")[generator.initial_seed() % 6]
-    u, v, w = torch.rand(3, count, 1, 1, 1, generator=generator, device=images.device)
-    if change == "colour":
-        images = images + (u - 0.5)
-        images = torch.lerp(images.mean(1, keepdim=True), images, 2 * v)
-        return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, w + 0.5)
-    if change == "flip":
-        return torch.where(u < 0.5, images.flip(3), images)
-    if change == "cutout":  # A square of half the side, around any point.
-        width = round(size / 2)
-        top, left = ((draw * (size + 1 - width % 2)).floor() - width // 2 for draw in (u, v))
-        at = torch.arange(size, device=images.device)
-        in_rows, in_columns = (at[:, None] >= top) & (at[:, None] < top + width), (at >= left) & (at < left + width)
-        return images * ~(in_rows & in_columns)
+    return draws.choice(_colour, _shift, _cutout, _flip, _scale, _rotate)(images, draws)
 
-    zero, one = torch.zeros_like(u), torch.ones_like(u)
-    if change == "shift":  # By whole pixels, up to an eighth of the side.
-        most = int(size / 8 + 0.5)
-        x, y = (((draw * (2 * most + 1)).floor() - most) * 2 / size for draw in (u, v))
-        matrix = [one, zero, x, zero, one, y]
-    elif change == "scale":  # Each axis by 1 / 1.2 to 1.2.
-        x, y = (1 / 1.2 + draw * (1.2 - 1 / 1.2) for draw in (u, v))
-        matrix = [x, zero, zero, zero, y, zero]
-    else:
-        angle = (2 * u - 1) * math.radians(15)
-        matrix = [angle.cos(), -angle.sin(), zero, angle.sin(), angle.cos(), zero]
-    grid = F.affine_grid(torch.stack(matrix, 1).view(count, 2, 3), list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False)
+
+@register_augmentation("idc", before_mix=True)
+def idc(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """IDC's, for its student (Kim et al., 2022): a flip, the colour changes, and one of shift, scale and rotation."""
+    return draws.choice(_shift, _scale, _rotate)(_colour(_flip(images, draws), draws), draws)
+
+
+@register_augmentation("idc-matching")
+def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """What IDC and DANCE use while they make images."""
+    return _cutout(_shift(_colour(images, draws), draws), draws)
+
+
+Change = Callable[[torch.Tensor, Draws], torch.Tensor]
+
+
+def _colour(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    brightness, saturation, contrast = draws.uniform(3, images)
+    images = images + (brightness - 0.5)
+    images = torch.lerp(images.mean(1, keepdim=True), images, 2 * saturation)
+    return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast + 0.5)
+
+
+def _flip(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    return torch.where(draws.uniform(1, images)[0] < 0.5, images.flip(3), images) if draws.mirror else images
+
+
+def _cutout(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """A square of half the side, around any point."""
+    size = images.shape[2]
+    width, at = round(size / 2), torch.arange(size, device=images.device)
+    top, left = (draws.uniform(2, images) * (size + 1 - width % 2)).floor() - width // 2
+    in_rows, in_columns = (at[:, None] >= top) & (at[:, None] < top + width), (at >= left) & (at < left + width)
+    return images * ~(in_rows & in_columns)
+
+
+def _shift(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """By whole pixels, up to an eighth of the side."""
+    size = images.shape[2]
+    most = int(size / 8 + 0.5)
+    x, y = ((draws.uniform(2, images) * (2 * most + 1)).floor() - most) * 2 / size
+    return _warped(images, [0 * x + 1, 0 * x, x, 0 * x, 0 * x + 1, y])
+
+
+def _scale(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """Each axis by 1 / 1.2 to 1.2."""
+    x, y = 1 / 1.2 + draws.uniform(2, images) * (1.2 - 1 / 1.2)
+    return _warped(images, [x, 0 * x, 0 * x, 0 * x, y, 0 * x])
+
+
+def _rotate(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    angle = (2 * draws.uniform(1, images)[0] - 1) * math.radians(15)
+    return _warped(images, [angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle])
+
+
+def _warped(images: torch.Tensor, matrix: list[torch.Tensor]) -> torch.Tensor:
+    maps = torch.stack(matrix, 1).view(-1, 2, 3)
+    grid = F.affine_grid(maps, [len(maps), *images.shape[1:]], align_corners=False)
+    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
 
 
 _PHASES = 4

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -22,10 +22,20 @@ from redistill.runtime.compiling import Compiled
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
 from redistill.training.optimiser import make_optimizer
-from redistill.training.steps import floats_of
 from redistill.training.validation import Scores, Validation
 
 _LEAST_FOR_BATCHNORM = 16  # Images at a time. With fewer, its statistics are noisy enough to cost accuracy.
+
+Scalars = Mapping[str, torch.Tensor | float]
+"""What a step gives for the logs."""
+State = Mapping[str, Any]
+"""All that a stage needs to resume: modules, optimisers and the like, each with a `state_dict`."""
+Batches = Callable[[range], Generator[Batch, None, None]]
+"""Gives this rank's share of the batches of the given steps."""
+
+
+def floats_of(module: nn.Module) -> list[torch.Tensor]:
+    return [tensor.detach() for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
 
 
 def forward(model: nn.Module, images: torch.Tensor, channels: int, runtime: Runtime) -> torch.Tensor:
@@ -94,6 +104,7 @@ class Learner:
             model = with_synced_batchnorm(model, ranks.tensors)
         self.model = place(model, runtime.device).train()
         self.optimizer = make_optimizer(self.model, settings, runtime.device)
+        self._scaler = runtime.scaler()  # In fp16 it scales the loss, so that the gradient does not underflow.
         mine = len(share_of(batch_size, ranks.part))
         self._network: nn.Module = _Network(self.model, channels, -(-mine // self._pass_count(batch_size)), runtime)
         if ranks.size > 1:
@@ -122,21 +133,29 @@ class Learner:
             if lone:
                 use_batch_statistics(self.model, True)
 
-    def share_of_mean(self, losses: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """One pass's losses, weighted so that their sum over passes, averaged over ranks, is the batch's mean."""
+    def backward(self, losses: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Adds the gradient of one pass's losses. Summed over passes, and averaged over ranks, it is the mean's."""
         ranks = self.runtime.ranks
         has_images = ranks.rank < batch.total_views  # A rank with none was given a spare one.
-        return losses.sum() * (has_images * ranks.size / batch.total_views)
+        share = losses.sum() * (has_images * ranks.size / batch.total_views)
+        self._scaler.scale(share).backward(inputs=[p for group in self.optimizer.param_groups for p in group["params"]])
+        return share.detach()
 
-    def update_average(self, steps_done: int) -> None:
+    def update(self, lr: float, step: int) -> None:
+        """The optimiser's step of that number, and then the moving average's."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
         if self._average is not None:
             # A short run's average must not be held back by the random first weights.
-            share = max(1 - self._settings.ema, 1 / steps_done)
+            share = max(1 - self._settings.ema, 1 / (step + 1))
             get_ema_multi_avg_fn(1 - share)(floats_of(self._average), floats_of(self.model), None)
 
-    @property
-    def state(self) -> dict[str, nn.Module]:
-        return {"model": self.model} | ({} if self._average is None else {"average": self._average})
+    def state(self) -> State:
+        average = {} if self._average is None else {"average": self._average}
+        return {"model": self.model, "optimizer": self.optimizer, "scaler": self._scaler, **average}
 
     @property
     def result(self) -> nn.Module:

@@ -46,6 +46,7 @@ def learning_rate(settings: Optimisation, step: int, steps_an_epoch: int, epochs
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "linear": 1 - progress,
         "step": 1.0 if progress <= 0.5 else 0.1,
+        "multistep": 0.2 ** sum(epoch >= epochs * settings.slowdown * sixths // 6 for sixths in (4, 5)),
         "constant": 1.0,
     }
     warmup = min(1.0, (step + 1) / max(1.0, settings.warmup_epochs * steps_an_epoch))

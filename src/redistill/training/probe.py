@@ -22,7 +22,7 @@ from redistill.runtime.console import Progress
 from redistill.runtime.context import Runtime, to_device
 from redistill.sources.source import Source
 from redistill.store.checkpoints import Checkpoint, load_checkpoint, write_checkpoint
-from redistill.training.training import Batches
+from redistill.training.learner import Batches
 from redistill.training.validation import Validation
 
 _LEAST_SPREAD = 1e-5

@@ -1,53 +1,115 @@
-"""SRe2L's loss: the teacher's cross-entropy, its BatchNorm statistics, and priors."""
+"""SRe2L (Yin, Xing and Shen, 2023). Its loop is the default algorithm, and its loss is `inversion`.
+
+The images start as N(0, 1) noise in normalised space. At each step, the frozen teacher sees the group under one random
+resized crop, flip and roll, the same for all its images. Adam, with betas (0.5, 0.9) and a rate that falls to zero
+along a cosine, moves the pixels against
+
+    cross_entropy(teacher(views), classes) + r_bn · Σ_layers w · (‖mean − running mean‖₂ + ‖var − running var‖₂)
+
+over the input of every BatchNorm, where w is 10 for the first layer and else 1. Then the pixels are clamped. The
+paper's r_bn is 0.01. With `auto`, r_bn is 2 / Σ w, and the two norms are divided by ‖running std‖₂ and ‖running var‖₂.
+
+Other methods keep this loop, and change its start, canvas (what is optimised), views or loss: see `recipe/presets.py`.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from redistill.methods import schedules
 from redistill.methods.context import RecoverTeacher
 from redistill.methods.group import Group
-from redistill.methods.registry import Needs, register_loss
+from redistill.methods.parts import Canvas, Objective
+from redistill.methods.real_images import resized
+from redistill.methods.registry import Distilled, Needs, register_algorithm, register_loss
+from redistill.methods.views import draw_views
 from redistill.models.statistics import Moments
 from redistill.recipe.schema import Recover
 
 _AUTO_WEIGHT = 2.0
 AUTO_FORMULA = f"{_AUTO_WEIGHT:g} × standardised distance"
 """What `r_bn: auto` means. It is one of the images' inputs, so it must change whenever the formula does."""
-_KEYS = ("r_bn", "first_bn_multiplier", "tv_l2", "l2_scale", "statistics")
 
 
-def _needs(settings: Recover, image_size: int) -> Needs:
+def _loop_needs(settings: Recover, image_size: int) -> Needs:
+    keys = ["iterations", "lr", "lr_scale", "canvas", "loss", "views", "flip", "curriculum", "rounds"]
+    keys += ["own_crop_scale"] if settings.views == "own" else ["crop_scale", "jitter"]
+    keys += ["milestone"] if settings.curriculum != "none" else []
+    keys += ["residual"] if len(schedules.rounds(settings, image_size)) > 1 else []
+    return Needs(teacher=False, has_parts=True, shares_passes=True, keys=tuple(keys))
+
+
+@register_algorithm("default", needs=_loop_needs)
+class Descent(nn.Module):
+    """One Adam moves a canvas against a loss of its views. FADRM takes several rounds, each at a size of its own."""
+
+    def __init__(self, group: Group, start: torch.Tensor) -> None:
+        super().__init__()
+        self.group, self.start = group, start
+        self.objective = Objective(group)  # The loss, with the teacher inside it.
+        self.scaler = group.loss_scaler()  # It does nothing unless the precision is fp16.
+        self.rounds = {steps.start: size for size, steps in schedules.rounds(group.settings, start.shape[-1])}
+        last_begun = max(first for first in self.rounds if first < max(1, group.first_step))
+        self.begin_round(resized(start, self.rounds[last_begun]))
+
+    def begin_round(self, images: torch.Tensor) -> None:
+        self.canvas = Canvas(images, self.group)
+        self.learnt = [*self.canvas.optimised(), *self.objective.labels]  # A loss may learn labels too.
+        self.optimizer = torch.optim.Adam(self.learnt, betas=(0.5, 0.9), fused=self.group.has_fused_optimizers)
+
+    def step(self) -> dict[str, torch.Tensor | float]:
+        group, settings = self.group, self.group.settings
+        if group.step and (size := self.rounds.get(group.step)):  # Between rounds, the start is blended back in.
+            self.begin_round(resized(self.canvas().detach(), size).lerp(resized(self.start, size), settings.residual))
+            group.reseed(group.step)
+
+        terms = self.objective(draw_views(self.canvas(), group))
+        self.scaler.scale(terms["loss"]).backward(inputs=self.learnt)
+        self.optimizer.param_groups[0]["lr"] = lr = schedules.learning_rate(settings, group.step)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.canvas.clamp_()  # To between black and white.
+        return {**terms, "lr": lr}
+
+    def result(self) -> Distilled:
+        labels = torch.stack(self.objective.labels).mean(0) if self.objective.labels else None
+        return Distilled(resized(self.canvas(), self.start.shape[-1]), labels)
+
+
+def _loss_needs(settings: Recover, image_size: int) -> Needs:
     by_class = settings.statistics == "class"
     return Needs(
         real_images=by_class,
         batchnorm=settings.r_bn != 0,
         classes_together=1 if by_class else None,
         passes=int(by_class),
-        keys=_KEYS,
+        teaches_alone=False,
+        shares_passes=True,
+        formulas=(("formula of recover.r_bn", AUTO_FORMULA),) if settings.r_bn == "auto" else (),
+        keys=("r_bn", "tv_l2", "l2_scale", "statistics", *(["first_bn_multiplier"] if settings.r_bn != 0 else [])),
     )
 
 
-@register_loss("inversion", needs=_needs)
+@register_loss("inversion", needs=_loss_needs)
 def inversion(group: Group) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
-    """cross-entropy + r_bn · Σ_layers (‖mean − wanted mean‖₂ + ‖variance − wanted variance‖₂) + priors"""
-    return shared_inversion([group])
+    teacher, settings, groups = group.teacher, group.settings, group.with_those_together()
+    terms = teacher.compiled(inversion_terms)
+    if len(groups) == 1:
+        wanted = _wanted(group)
+        return lambda views: terms(views, group.targets, wanted, teacher, settings)
 
+    targets, wanted = torch.stack([one.targets for one in groups]), Moments.stacked([_wanted(one) for one in groups])
 
-def shared_inversion(groups: Sequence[Group]) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
-    """For several groups, each term has a value for each group."""
-    teacher = groups[0].teacher
-    settings = groups[0].settings
-    targets = groups[0].targets
-    wanted = _wanted(groups[0])
-    if len(groups) > 1:
-        targets = torch.stack([group.targets for group in groups])
-        wanted = Moments.stacked([_wanted(group) for group in groups])
-    return partial(
-        teacher.compiled(inversion_terms), targets=targets, wanted=wanted, teacher=teacher, settings=settings
-    )
+    def of_all_groups(views: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Each group gets the gradient that it would alone. The logged value is their mean."""
+        by_group = terms(views, targets, wanted, teacher, settings)
+        return {name: each.mean().detach() + (each - each.detach()).sum() for name, each in by_group.items()}
+
+    return of_all_groups
 
 
 def _wanted(group: Group) -> Moments:

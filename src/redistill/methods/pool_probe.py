@@ -1,4 +1,4 @@
-"""The loss of `best`: how badly a ridge probe that is fitted on the views classifies real images.
+"""The loss `pool_probe`: how badly a ridge probe that is fitted on the views classifies real images.
 
 The probe stands in for a student's last layer, and a pool of half-trained students for the rest of it. With F the
 centred features of the views in the next student, Y their centred one-hot classes, and f a real image's features:
@@ -16,13 +16,12 @@ A pretrained teacher would misread the images, and give them wrong soft labels. 
 added, on a fifth of the views.
 """
 
-import copy
 import math
-from contextlib import nullcontext
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import nn
 
 from redistill.errors import RedistillError
@@ -57,8 +56,7 @@ def _needs(settings: Recover, image_size: int) -> Needs:
         slots_together=100,
         teacher=False,
         divides_classes=True,
-        own_networks_size=min(image_size, _STUDENT_SIZE),
-        teacher_share=0.0 if settings.options.get("teacher_weight") == 0 else _SHARE_FOR_THE_TEACHER,
+        teacher_share=_SHARE_FOR_THE_TEACHER,
         learns_labels=bool(settings.options.get("learn_labels")),
         keys=("candidates",),
     )
@@ -66,12 +64,13 @@ def _needs(settings: Recover, image_size: int) -> Needs:
 
 @register_loss("pool_probe", needs=_needs)
 class PoolProbe(nn.Module):
-    """`students`: the size of the pool. `student_size`: the largest side at which they see. `rivals`: at each step."""
+    """`students`: the size of the pool. `student_size`: the largest side at which they see. `rivals`: how many classes
+    from outside the group are sampled at each step."""
 
     def __init__(
         self,
         group: Group,
-        students: Count = 4,
+        students: Annotated[int, Field(gt=0, le=256)] = 4,
         lifetime: Count = 60,
         student_size: Side = _STUDENT_SIZE,
         instance_norm: bool = False,
@@ -125,10 +124,11 @@ class PoolProbe(nn.Module):
     def forward(self, views: torch.Tensor) -> torch.Tensor:
         turn, number = divmod(self._steps, len(self.pool))
         self._steps += 1
-        if turn and (turn + number * self._lifetime // len(self.pool)) % self._lifetime == 0:  # They are of all ages.
+        stagger = number * self._lifetime // len(self.pool)  # So that the students are not all reset at once.
+        if turn and (turn + stagger) % self._lifetime == 0:
             self.pool[number] = self._new_student(number)
             self._optimizers[number] = make_optimizer(self.pool[number], _TRAINING, self._group.device)
-        student: Any = copy.deepcopy(self.pool[number])  # The views' gradient comes after the student's step.
+        student: Any = self.pool[number]
 
         fitted, fitted_targets, scored, scored_targets = self._draw_real()
         features = self._features(student.train(), resized(views, self._size))
@@ -141,13 +141,11 @@ class PoolProbe(nn.Module):
         outputs = ridge_outputs(torch.cat([features, of_fitted]), labels, of_scored)
         entropies = F.cross_entropy(_SHARPNESS * outputs, scored_targets, reduction="none")
 
-        own_loss = F.cross_entropy(student.head(features), own_labels.detach())
-        gradients = torch.autograd.grad(own_loss, list(student.parameters()), retain_graph=True)
-        for parameter, gradient in zip(self.pool[number].parameters(), gradients, strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)  # A fused step needs the same layout.
+        loss = _with_gradient_taken(2 * (1 - (-entropies / 2).exp()).mean(), [views, *self.parameters(recurse=False)])
+
+        F.cross_entropy(student.head(features), own_labels.detach()).backward(inputs=list(student.parameters()))
         self._optimizers[number].step()
         self._optimizers[number].zero_grad()
-        loss = 2 * (1 - (-entropies / 2).exp()).mean()
         return loss + self._teacher_weight * self._teachers_loss(views) if self._teacher_weight else loss
 
     def _teachers_loss(self, views: torch.Tensor) -> torch.Tensor:
@@ -155,8 +153,7 @@ class PoolProbe(nn.Module):
         return F.cross_entropy(self._group.teacher(views[rows]).logits, self._group.targets[rows])
 
     def _features(self, student: Any, images: torch.Tensor) -> torch.Tensor:
-        runtime = self._group.context.runtime
-        with runtime.autocast() if runtime.precision == "bf16" else nullcontext():  # fp16 would need a loss scaler.
+        with self._group.context.runtime.without_fp16().autocast():
             return student.body(images.contiguous(memory_format=torch.channels_last)).float()  # type: ignore[no-any-return]
 
     def _draw_real(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -191,6 +188,14 @@ class PoolProbe(nn.Module):
         self._steps = state["steps"]
         for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)
+
+
+def _with_gradient_taken(loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    """The same value and gradient for `inputs`, but no longer through the student, which is about to change."""
+    gradients = torch.autograd.grad(loss, inputs, retain_graph=True)
+    return loss.detach() + sum(
+        ((x - x.detach()) * gradient).sum() for x, gradient in zip(inputs, gradients, strict=True)
+    )
 
 
 def ridge_outputs(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:

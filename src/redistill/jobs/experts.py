@@ -1,0 +1,195 @@
+"""The experts' job: copies of `recover.student` that squeeze's step trains on the real images, and their snapshots."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from redistill.batches.cache import ImageCache, capacity_bytes, decoded_bytes
+from redistill.batches.planner import RandomPlanner
+from redistill.batches.stream import in_order
+from redistill.batches.views import Views
+from redistill.engine.training import Training
+from redistill.jobs import recover_plan
+from redistill.jobs.batching import in_columns
+from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for
+from redistill.jobs.originals import whitening_of
+from redistill.jobs.scoring import validation_images
+from redistill.jobs.snapshots import Snapshots
+from redistill.jobs.squeeze import epochs_of
+from redistill.methods.registry import declared_needs
+from redistill.models import weights
+from redistill.models.info import ModelInfo
+from redistill.models.registry import build_model, input_channels, model_code, try_model
+from redistill.recipe.schema import Recipe
+from redistill.runtime.console import say
+from redistill.runtime.context import Runtime, random_state
+from redistill.runtime.metrics import Monitor
+from redistill.runtime.ranks import Ranks
+from redistill.sources.source import Source
+from redistill.sources.split import members_by_class
+from redistill.stages.squeeze import Squeeze
+from redistill.store.checkpoints import load_checkpoint
+from redistill.store.files import digest_of_json, pack_tensors
+from redistill.store.manifest import MANIFEST, FileEntry, Spec, read_manifest
+from redistill.training.augmentations import AUGMENTATIONS
+from redistill.training.changing import changed_batches
+from redistill.training.learner import Learner
+from redistill.training.validation import Validation
+
+
+@dataclass(frozen=True)
+class ExpertsJob(Job):
+    model_info: ModelInfo
+    """The student's name and image size, with the images' classes and normalisation."""
+    train: Source
+    epochs: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The network's classes, channels and image size."""
+        info = self.model_info
+        return (
+            len(info.classes.names),
+            input_channels(info.model, info.preprocessing.channels),
+            info.preprocessing.image_size,
+        )
+
+    def plans(self, seed: int = 0) -> RandomPlanner:
+        settings = self.recipe.experts
+        balance = members_by_class(self.train) if settings.balance else None
+        return RandomPlanner(len(self.train), settings, self.shape[2], seed, "experts", balance=balance)
+
+    def run(self, runtime: Runtime, monitor: Monitor) -> None:
+        """Each expert is trained by one rank, so that it does not depend on their number."""
+        settings, folder, ranks = self.recipe.experts, self.output.folder, runtime.ranks
+        mine, steps = ranks.share(range(settings.runs)), self.epochs * self.plans().batches
+        left = [run for run in mine if not (folder / Snapshots.name(run, settings.snapshots - 1)).exists()]
+        begun = sum(saved.step for run in left if (saved := load_checkpoint(self.output.checkpoint(run))))
+        monitor.start(len(mine) * steps, (len(mine) - len(left)) * steps + begun)
+        cache = ImageCache(
+            self.train, self.model_info.preprocessing.channels, capacity_bytes(self.recipe.data.cache_mb)
+        )
+        with ranks.apart():
+            for run in left:
+                runtime.watch.stop_if_asked()
+                self._train(run, cache, replace(runtime, ranks=Ranks()), monitor)
+        if ranks.first:
+            self.output.finish({name: FileEntry.of((folder / name).read_bytes()) for name in self.work.files()}, {})
+
+    def _train(self, run: int, cache: ImageCache, runtime: Runtime, monitor: Monitor) -> None:
+        recipe, settings, info, split = self.recipe, self.recipe.experts, self.model_info, self.inputs.split
+        seed = int(random_state(recipe.seed_of("experts"), "expert", run).randint(2**31))
+        plans, whiten = self.plans(seed), whitening_of(recipe, split, info.preprocessing, runtime.device)
+        views = Views(cache, self.train.targets, plans, info.preprocessing, runtime.device)
+        val = validation_images(split, info.classes, tuple(range(self.shape[0])))
+        runtime.seed_torch(seed)
+        learner = Learner(build_model(info.model, *self.shape), self.shape[1], settings, plans.batch_size, runtime)
+        training = Training(
+            learner,
+            settings,
+            seed,
+            self.epochs,
+            plans.batches,
+            lambda steps: changed_batches(
+                views,
+                in_order(steps, plans.batches),
+                steps,
+                runtime,
+                whiten,
+                settings,
+                seed,
+            ),
+            Validation(val, info.preprocessing, recipe.data.val_crop, 0, runtime, whiten=whiten) if val else None,
+            self.output.checkpoint(run),
+            None,
+        )
+
+        def keep(snapshots: list[int]) -> None:
+            for snapshot in snapshots:
+                self.output.write(Snapshots.name(run, snapshot), pack_tensors(weights.plain_state(learner.result), {}))
+
+        due = defaultdict(list)
+        for snapshot in range(settings.snapshots):
+            due[round(self.epochs * plans.batches * snapshot / (settings.snapshots - 1))].append(snapshot)
+        looks: dict[int, Callable[[], None]] = {step: partial(keep, snapshots) for step, snapshots in due.items()}
+        looks[0]()
+        training.run(Squeeze, monitor, looks)
+        training.validate(monitor)
+        if (top1 := training.scores.top1) is not None:
+            say(f"expert {run + 1}: top-1 {top1:.2f} % on {training.scores.val_images:,} validation images")
+
+
+def _model_info(recipe: Recipe, inputs: Products) -> ModelInfo:
+    info, student = recover_plan.teacher_and_model_info(recipe, inputs)[1], recipe.student
+    sized = info.preprocessing.model_copy(update={"image_size": student.image_size or info.preprocessing.image_size})
+    return ModelInfo(model=student.model, classes=info.classes, preprocessing=sized)
+
+
+def spec(recipe: Recipe, inputs: Products) -> Spec:
+    info = _model_info(recipe, inputs)
+    identities = inputs.split.train_inputs("training experts", recipe.seed_of("experts"))
+    identities["model of recover.student"] = f"{info.model} at {info.preprocessing.image_size} px"
+    identities["class names and preprocessing"] = digest_of_json([info.classes.names, info.preprocessing.model_dump()])
+    identities |= model_code(info.model) | AUGMENTATIONS[recipe.experts.augmentation].code
+    settings = recipe.stage_settings("experts", "data.skip_unreadable", without=("experts.val_every",))
+    return Spec(kind="experts", settings=settings, inputs=identities)
+
+
+def plan(recipe: Recipe, inputs: Products) -> ExpertsJob:
+    settings, info = recipe.experts, _model_info(recipe, inputs)
+    output = output_for(recipe.folder("experts"), spec(recipe, inputs))
+    train = in_columns(inputs.split.train, info.classes, tuple(range(len(info.classes.names))))
+    snapshots = Snapshots(output.folder, output.spec)
+    job = ExpertsJob(
+        recipe, inputs, output, Work("", list, 0, 0, 0, 0), inputs, info, train, epochs_of(settings, len(train))
+    )
+    model, plans = build_model(info.model, *job.shape), job.plans()
+    work = Work(
+        summary=f"train {settings.runs} × {info.model} for {job.epochs} epochs on {len(train):,} images, and keep "
+        f"{settings.snapshots} snapshots of each",
+        files=snapshots.names,
+        disk_bytes=(settings.runs * settings.snapshots + 6) * sum(tensor.nbytes for tensor in model.parameters()),
+        cache_bytes=decoded_bytes(train, info.preprocessing.channels),
+        flops=3 * try_model(info.model, model, *job.shape) * plans.views * job.epochs * settings.runs,
+        steps=plans.batches * job.epochs * settings.runs,
+        less_disk="Free some space, or lower experts.runs or experts.snapshots.",
+    )
+    return replace(job, work=work, outputs=replace(inputs, experts=snapshots))
+
+
+def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
+    output = output_for(recipe.folder("experts"), spec(recipe, inputs))
+    return Status(output, differences_of(output), output.is_finished())
+
+
+def unneeded(recipe: Recipe, alone: bool) -> str | None:
+    return "" if recover_plan.unneeded(recipe, alone) or not declared_needs(recipe.recover)[-1].experts else None
+
+
+def is_read(recipe: Recipe) -> bool:
+    manifest = read_manifest(recipe.folder("recover") / MANIFEST)
+    return manifest is not None and "experts" in manifest.spec.inputs
+
+
+def read(recipe: Recipe, inputs: Products) -> Products:
+    folder = recipe.folder("experts")
+    manifest = read_manifest(folder / MANIFEST)
+    return (
+        replace(inputs, experts=Snapshots(folder, manifest.spec))
+        if manifest and manifest.spec.kind == "experts"
+        else inputs
+    )
+
+
+STAGE = Stage(
+    name="experts",
+    spec=spec,
+    status=status,
+    plan=plan,
+    unneeded=unneeded,
+    is_read=is_read,
+    read=read,
+    runs_with="recover",
+    reuse="Leave out experts.dir, or give the experts the settings that they were trained with.",
+)

@@ -1,0 +1,43 @@
+"""The networks that a group hands to an algorithm."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from redistill.methods.real_images import resized
+from redistill.models.frozen import Embedding, place
+from redistill.models.registry import build_model, input_channels, logits_of
+from redistill.runtime.context import Runtime
+
+
+def new_network(name: str, classes: int, channels: int, image_size: int, runtime: Runtime) -> nn.Module:
+    """The named model, with its own state dict. It takes images of any side, and gives float32 logits.
+
+    It resizes its input, so a tile is enlarged as the student will see it, and computes in the run's precision.
+    """
+    taken = input_channels(name, channels)
+    model = build_model(name, classes, taken, image_size)
+    plain: Any = type(model)
+
+    def forward(self: nn.Module, images: torch.Tensor) -> torch.Tensor:
+        images = resized(images, image_size).expand(-1, taken, -1, -1).contiguous(memory_format=torch.channels_last)
+        with runtime.autocast():
+            return logits_of(plain.forward(self, images)).float()
+
+    # A subclass, where a wrapper would rename the tensors, and a replaced method would not survive a `deepcopy`.
+    model.__class__ = type(plain.__name__, (plain,), {"forward": forward})
+    return place(model, runtime.device)
+
+
+def embed(network: nn.Module, images: torch.Tensor) -> Embedding:
+    """The network's float32 `.logits`, and its `.features`, which are what its last linear layer is given."""
+    seen: list[torch.Tensor] = []
+    layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    hooks = [layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) for layer in layers]
+    try:
+        logits = network(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return Embedding(logits, seen[-1].flatten(1).float() if seen else logits)
