@@ -48,16 +48,18 @@ def find_files(table: Path, cells: list[str], split: str) -> list[str | None]:
     if 2 * found.count(None) <= len(found):
         return found
     files = list(image_files(table.parent))
-    parents = {name.rpartition("/")[0] for name in _preferred(files)}
+    parents = {name.rpartition("/")[0] for name in files}
     folders = {str(up) for below in parents for up in PurePosixPath(below, "file").parents} - {"."}
-    folders = {folder for folder in folders if not is_named_for_masks(posixpath.basename(folder))}
+    folders = {folder for folder in folders if posixpath.basename(folder).lower() not in ("masks", "trimaps")}
     likely = [folder for folder in sorted(folders) if any(find(f"{folder}/{cell}") for cell in cells[:5])]
     options = {folder: [find(f"{folder}/{cell}") for cell in cells] for folder in likely}
     fewest = min(names.count(None) for names in [found, *options.values()])
     best = [folder for folder in likely if options[folder].count(None) == fewest]
+    best = [folder for folder in best if any(is_common_image(name or "") for name in options[folder])] or best
+    best = [folder for folder in best if not is_named_for_masks(folder)] or best
     for word in filter(None, [split_in(split), split_in(table.name)]):  # Ids may start again in each split's folder.
         best = [folder for folder in best if split_in(folder) == word] or best
-    if (fewest or len(best) > 1) and (spread := _in_several_folders(files, cells)) and spread.count(None) < fewest:
+    if fewest and (spread := _in_several_folders(files, cells)) and spread.count(None) < fewest:
         return spread
     if len(best) > 1:
         raise RedistillError(f"{table} fits the images of several folders: {listed(best)}. Put one's in its paths.")

@@ -15,6 +15,7 @@ import pandas as pd
 
 from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
+from redistill.runtime.console import warn
 from redistill.sources.cells import path_columns, read_cells
 from redistill.sources.group_columns import GroupColumns, candidates, is_candidate, numbered
 from redistill.sources.labels import (
@@ -200,8 +201,12 @@ def groups_of_files(path: Path, files: Sequence[str], data: Data) -> GroupColumn
     cells = read_cells(path)
     if not (columns := [name for name in cells if is_candidate(name, data)]):
         return {}
-    image = choose_column("image", data.image_column, list(cells), path_columns(cells, path), str(path))
-    cells.index = pd.Index(find_files(path, cells[image].tolist(), ""))
+    try:
+        image = choose_column("image", data.image_column, list(cells), path_columns(cells, path), str(path))
+        cells.index = pd.Index(find_files(path, cells[image].tolist(), ""))
+    except RedistillError as error:
+        warn(f"the column {listed(columns)} cannot group the images: {error}")
+        return {}
     rows = cells[~cells.index.duplicated()].reindex(files).fillna("")
     return numbered(((name, rows[name]) for name in columns if rows[name].any()), data)
 
