@@ -301,3 +301,18 @@ def test_a_large_jpeg_is_decoded_small_and_alike_everywhere(finished):
     drafted = student.preprocess(opened)
     assert torch.equal(drafted, student.preprocess(Image.fromarray(images[0]))) and opened.size == (2001, 1501)
     assert 0 < ((drafted - student.preprocess(opened.convert("RGB"))) * student.std * 255).abs().mean() < 1
+
+
+def test_add_keeps_the_range_and_stops_mirroring_for_a_mirrored_class(cli, refused):
+    def deep(text, scale=4):
+        return [image.astype(np.uint16) * scale for image in signs(text, shift=1)]
+
+    save("old", {"left": deep("<"), "round": deep("O")})
+    save("new", {"right": deep(">")})
+    save("brighter", {"right": deep(">", 200)})
+    changes = {"data.train": "old", "data.mirror": True, "squeeze.epochs": 1, "relabel.epochs": 1}
+    old = redistill.run(write_recipe(Path("quick.yaml"), QUICK | changes), "run")
+    assert "data.range=" in refused("add", "run", "brighter", "--out", "more") and not Path("more").exists()
+    new = redistill.add("run", "new", out="more")
+    assert (old.mirror, new.mirror) == (True, False) and new.range == old.range == (0, 1023)
+    assert not load_recipe("more/recipe.yaml", "more").settings("relabel")["relabel.flip"]
