@@ -8,7 +8,7 @@ from PIL import Image
 from support import make_images, seeded
 from torchvision.transforms import RandomResizedCrop
 
-from redistill.batches.cache import ImageCache, LazyCache
+from redistill.batches.cache import ImageCache
 from redistill.batches.planner import RandomPlanner, resized_crops, share_of
 from redistill.batches.render import crop, crop_batch, crop_one, mix_and_normalise
 from redistill.labels.plan import Plan
@@ -57,7 +57,7 @@ def test_pixels_are_the_same_at_any_cache_capacity(tmp_path, size):
     planner = RandomPlanner(12, Augmentation(batch_size=24, repetitions=2), 16, 0, "test")
     rendered = []
     for capacity in (10**9, 5000, 10, 0):
-        for cache in (ImageCache(source, 3, capacity), *[LazyCache(source, 3, capacity)] * 2):
+        for cache in (ImageCache(source, 3, capacity), *[ImageCache(source, 3, capacity, lazy=True)] * 2):
             assert cache.bytes <= capacity
             rendered.append(crop(cache, planner.plan(0, 0, cache.shapes), 16))
     assert all(torch.equal(pixels, rendered[0]) for pixels in rendered)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from redistill.batches.cache import ImageCache, Packed, quick_cache
+from redistill.batches.cache import ImageCache, Packed, suits_a_lazy_cache
 from redistill.batches.fused import render_fused, uses_kernel
 from redistill.batches.planner import Planner, share_of
 from redistill.batches.render import crop, crop_batch, mix_and_normalise
@@ -208,5 +208,5 @@ def stored_views(
 ) -> Views:
     preprocessing = store.layout.model_info.preprocessing
     # A GPU waits for all the images, and then holds them itself.
-    cache = (quick_cache if device.type == "cpu" else ImageCache)(images, preprocessing.channels, cache_bytes)
+    cache = ImageCache(images, preprocessing.channels, cache_bytes, device.type == "cpu" and suits_a_lazy_cache(images))
     return Views(cache, images.targets, store, preprocessing, device, part)
