@@ -1,7 +1,7 @@
 """Chosen crops of real images, for recover: decoded in workers, ahead of the teacher, and rendered by the kernel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 from redistill.batches.cache import Packed
 from redistill.batches.fused import render_fused, uses_kernel
 from redistill.batches.render import crop_one
-from redistill.errors import RedistillError
-from redistill.fetcher import as_is
+from redistill.batches.stream import keyed_loader, raising
 from redistill.labels.plan import Plan
 from redistill.models.info import Preprocessing
 from redistill.runtime.context import to_device
@@ -28,30 +27,18 @@ Decoded = tuple[Packed, np.ndarray] | torch.Tensor
 """Whole images with the crops to cut from them, or uint8 [n, image_size, image_size, channels] that are already cut."""
 
 
-@dataclass
-class _Decoder:
-    """The half that runs in a worker."""
-
-    source: Source
-    channels: int
-    fused: bool
-
-    def __getitem__(self, order: tuple[np.ndarray, int]) -> Decoded | RedistillError:
-        try:
-            return self.decode(*order)
-        except RedistillError as error:  # A DataLoader would wrap its message in the worker's traceback.
-            return error
-
-    def decode(self, crops: np.ndarray, image_size: int) -> Decoded:
-        distinct, positions = np.unique(crops[:, 0], return_inverse=True)
-        images = self.source.read(distinct, self.channels)
-        if self.fused and self.source.shapes(distinct).prod(axis=1).sum() * self.channels <= _MOST_WHOLE_BYTES:
-            return Packed.of(list(images)), np.column_stack([positions, crops[:, 1:]])
-        views = torch.empty(len(crops), image_size, image_size, self.channels, dtype=torch.uint8)
-        for position, image in enumerate(images):
-            for view in np.flatnonzero(positions == position):
-                views[view] = crop_one(image, crops[view, 1:], image_size)
-        return views
+def _decode(source: Source, channels: int, fused: bool, order: tuple[np.ndarray, int]) -> Decoded:
+    """The half that runs in a worker. `order` has the crops and their image size."""
+    crops, image_size = order
+    distinct, positions = np.unique(crops[:, 0], return_inverse=True)
+    images = source.read(distinct, channels)
+    if fused and source.shapes(distinct).prod(axis=1).sum() * channels <= _MOST_WHOLE_BYTES:
+        return Packed.of(list(images)), np.column_stack([positions, crops[:, 1:]])
+    views = torch.empty(len(crops), image_size, image_size, channels, dtype=torch.uint8)
+    for position, image in enumerate(images):
+        for view in np.flatnonzero(positions == position):
+            views[view] = crop_one(image, crops[view, 1:], image_size)
+    return views
 
 
 class Cropper:
@@ -64,7 +51,7 @@ class Cropper:
     def __init__(self, source: Source, preprocessing: Preprocessing, device: torch.device, workers: int = 0) -> None:
         self._device = device
         self._mean, self._std = preprocessing.tensors(device)
-        self._decoder = _Decoder(source, preprocessing.channels, uses_kernel(device, preprocessing.channels))
+        self._decode = partial(_decode, source, preprocessing.channels, uses_kernel(device, preprocessing.channels))
         self._workers = workers
         self._orders: list[tuple[np.ndarray, int]] = []
         self._loader: DataLoader[Any] | None = None
@@ -89,28 +76,16 @@ class Cropper:
         count = min(self._workers, len(np.unique(crops[:, 0])) // _IMAGES_A_PIECE)
         return np.array_split(crops, max(1, count))
 
-    def _decoded(self, orders: list[tuple[np.ndarray, int]]) -> Iterator[Decoded | RedistillError]:
+    def _decoded(self, orders: list[tuple[np.ndarray, int]]) -> Iterator[Decoded]:
         if not self._workers:
-            return (self._decoder.decode(*order) for order in orders)
+            return map(self._decode, orders)
         self._orders[:] = orders  # The loader reads this list anew for each request.
         if self._loader is None:
-            decoder: Any = self._decoder
-            self._loader = DataLoader(
-                decoder,
-                sampler=self._orders,
-                batch_size=None,
-                collate_fn=as_is,
-                num_workers=self._workers,
-                persistent_workers=True,
-                worker_init_fn=shield_worker,
-                pin_memory=self._device.type == "cuda",
-                generator=torch.Generator(),
-            )
-        return iter(self._loader)
+            options = {"num_workers": self._workers, "persistent_workers": True, "worker_init_fn": shield_worker}
+            self._loader = keyed_loader(self._decode, self._orders, device=self._device, **options)
+        return raising(self._loader)
 
-    def _finish(self, decoded: Decoded | RedistillError, image_size: int) -> torch.Tensor:
-        if isinstance(decoded, RedistillError):
-            raise decoded
+    def _finish(self, decoded: Decoded, image_size: int) -> torch.Tensor:
         if isinstance(decoded, torch.Tensor):
             return (to_device(decoded, self._device).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
         images, crops = decoded

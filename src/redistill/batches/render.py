@@ -83,10 +83,7 @@ def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tenso
     views = torch.empty(len(plan), image_size, image_size, channels, dtype=torch.uint8, device=images.device)
     for start in range(0, len(plan), at_once):
         chosen = slice(start, start + at_once)
-        top, left, tall, wide = plan.boxes[chosen].T
-        tiles = (None, None) if plan.tiles is None else plan.tiles[chosen].swapaxes(0, 1)
-        down = _weights(top, tall, np.zeros_like(plan.flips[chosen]), tiles[0], height, image_size, images.device)
-        across = _weights(left, wide, plan.flips[chosen], tiles[1], width, image_size, images.device)
+        down, across = (_weights(plan, chosen, a, images.shape[1 + a], image_size, images.device) for a in (0, 1))
         originals = images.index_select(0, to_device(plan.indices[chosen], images.device))
         planes = originals.permute(0, 1, 3, 2).to(torch.float32, memory_format=torch.contiguous_format)
         # Like Pillow: across first, rounding after each pass.
@@ -98,24 +95,14 @@ def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tenso
 
 def render_floats(images: torch.Tensor, plan: Plan, count: int, image_size: int) -> torch.Tensor:
     """The first `count` views, cropped and mixed, of float32 [images, channels, height, width]. Nothing is rounded."""
-    top, left, tall, wide = plan.boxes.T
-    tiles = (None, None) if plan.tiles is None else plan.tiles.swapaxes(0, 1)
-    down = _weights(top, tall, np.zeros_like(plan.flips), tiles[0], images.shape[2], image_size, images.device)
-    across = _weights(left, wide, plan.flips, tiles[1], images.shape[3], image_size, images.device)
+    down, across = (_weights(plan, slice(None), a, images.shape[2 + a], image_size, images.device) for a in (0, 1))
     views = down[:, None] @ images[to_device(plan.indices, images.device)] @ across.mT[:, None]
     return mixed(views.permute(0, 2, 3, 1).contiguous(), plan, count).permute(0, 3, 1, 2)
 
 
-def _weights(
-    start: np.ndarray,
-    length: np.ndarray,
-    flips: np.ndarray,
-    tiles: np.ndarray | None,
-    size: int,
-    view_size: int,
-    device: torch.device,
-) -> torch.Tensor:
+def _weights(plan: Plan, chosen: slice, axis: int, size: int, view_size: int, device: torch.device) -> torch.Tensor:
     """float32 [views, view_size, size]: the share that each of an axis's `size` pixels has in each of the view's."""
+    start, length, flips = plan.boxes[chosen, axis], plan.boxes[chosen, 2 + axis], plan.flips[chosen] & (axis == 1)
     if max(size, view_size) <= _SMALL_SIZE and length.max() <= size and np.abs(start).max() <= size:
         windows = _filter_table(size, view_size, device).unfold(3, size, 1)
         flip, long, shift = to_device(np.stack([flips, length - 1, size - start]), device)
@@ -123,8 +110,8 @@ def _weights(
     else:
         starts, lengths, flipped = to_device(np.stack([start, length, flips]), device)
         weights = _filter(starts, lengths, flipped, size, view_size)
-    if tiles is not None:
-        shown_at = to_device(_tile_order(tiles, size).argsort(axis=1), device)
+    if plan.tiles is not None:
+        shown_at = to_device(_tile_order(plan.tiles[chosen, axis], size).argsort(axis=1), device)
         weights = weights.gather(2, shown_at[:, None].expand_as(weights))
     return weights
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from redistill.batches.cache import capacity_bytes
-from redistill.batches.stream import keyed_loader
+from redistill.batches.stream import keyed_loader, raising
 from redistill.batches.views import PARCEL_FIELDS, Batch, Parcel, Views, labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey, KeyedBatches, WorkerFn
@@ -141,7 +141,8 @@ class Replay:
     def _new_loader(self) -> Any:
         views = self.dataset.views
         if self._loader_class is None:
-            return keyed_loader(views, self.sampler, self._worker_fn, **self._options)
+            fetch = KeyedBatches(views.fetch, self._worker_fn).__getitem__
+            return keyed_loader(fetch, self.sampler, device=views.device, **self._options)
         options = {"generator": torch.Generator(), **self._options}
         return self._loader_class(_ViewLists(views, self._worker_fn), batch_sampler=self.sampler, **options)
 
@@ -156,9 +157,7 @@ class Replay:
         if self._loader is None or fetch.part != part:  # Persistent workers would keep their old share.
             fetch.part = part
             self._loader = self._new_loader()
-        for item in self._loader:
-            if isinstance(item, RedistillError):
-                raise item
+        for item in raising(self._loader):
             item = _map_parcels(item, self._finish)
             _leave_shared_memory(item, set())
             yield item

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from redistill.batches.views import Batch, Views
 from redistill.errors import RedistillError
-from redistill.fetcher import BatchKey, KeyedBatches, WorkerFn, as_is
+from redistill.fetcher import BatchKey, KeyedBatches, as_is
 from redistill.runtime.context import Runtime
 from redistill.runtime.signals import shield_worker
 
@@ -20,23 +21,33 @@ _HANDOVER_SECONDS = 0.001  # Taking a batch from a worker costs the main process
 _VIEWS_A_SECOND = 35_000  # Roughly what an H100 takes through ResNet-18.
 
 
-class _CarryingErrors(KeyedBatches):
+@dataclass
+class _CarryingErrors:
     """A DataLoader would wrap an error's message in the worker's traceback, which users need not see."""
 
-    def __getitem__(self, key: BatchKey) -> Any:
+    fetch: Callable[[Any], Any]
+
+    def __getitem__(self, key: Any) -> Any:
         try:
-            return super().__getitem__(key)
+            return self.fetch(key)
         except RedistillError as error:
             return error
 
 
-def keyed_loader(
-    views: Views, keys: Iterable[BatchKey], worker_fn: WorkerFn | None = None, **options: Any
-) -> DataLoader[Any]:
+def keyed_loader(fetch: Callable[[Any], Any], keys: Iterable[Any], *, device: torch.device, **options: Any) -> Any:
+    """A DataLoader of `fetch(key)` for each key. Read it through `raising`."""
     # With no generator of its own, a loader draws from the global one, and a resumed run would differ.
-    options = {"generator": torch.Generator(), "pin_memory": views.device.type == "cuda", **options}
-    dataset: Any = _CarryingErrors(views.fetch, worker_fn)
+    options = {"generator": torch.Generator(), "pin_memory": device.type == "cuda", **options}
+    dataset: Any = _CarryingErrors(fetch)
     return DataLoader(dataset, sampler=keys, batch_size=None, collate_fn=as_is, **options)
+
+
+def raising(loader: Iterable[Any]) -> Iterator[Any]:
+    """The loader's items, up to any error that a worker met."""
+    for item in loader:
+        if isinstance(item, RedistillError):
+            raise item
+        yield item
 
 
 def in_order(numbers: Iterable[int], batches_an_epoch: int) -> Iterator[BatchKey]:
@@ -60,8 +71,6 @@ def stream(views: Views, keys: Iterable[BatchKey], runtime: Runtime) -> Generato
         enough = 1 + seconds * _VIEWS_A_SECOND / batch_size  # To keep up with a fast GPU.
         workers = 0 if seconds <= _HANDOVER_SECONDS else math.ceil(min(workers, enough))
     if (first := next(keys, None)) is not None:
-        loader = keyed_loader(views, chain([first], keys), num_workers=workers, worker_init_fn=shield_worker)
-        for parcel in loader:
-            if isinstance(parcel, RedistillError):
-                raise parcel
-            yield views.finish(parcel)
+        options: dict[str, Any] = {"device": runtime.device, "num_workers": workers, "worker_init_fn": shield_worker}
+        loader = keyed_loader(KeyedBatches(views.fetch).__getitem__, chain([first], keys), **options)
+        yield from map(views.finish, raising(loader))
