@@ -54,15 +54,11 @@ class TeacherInfo(ABC):
 
     def __init__(self, recipe: Recipe) -> None:
         self.ensemble = recipe.teacher.ensemble
+        self._given = self.ensemble
+        """The networks that have weights already, with the main teacher first if it is one of them."""
 
     @abstractmethod
     def _main_identity(self) -> str: ...
-
-    @abstractmethod
-    def _load_main(self) -> nn.Module: ...
-
-    @abstractmethod
-    def _main_for_checks(self) -> nn.Module: ...
 
     @cached_property
     def identity(self) -> str:
@@ -79,22 +75,18 @@ class TeacherInfo(ABC):
 
     def origins(self) -> list[Origin]:
         """The real images that it is known to have been trained on."""
-        return [origin for network in self.ensemble for origin in origin_of_weights(network.weights)]
+        return [origin for network in self._given for origin in origin_of_weights(network.weights)]
 
     def stored_features(self, split: Split) -> StoredFeatures | None:
         """The main teacher's features of these training images, if it keeps them."""
         return None
 
     def downloads(self) -> list[Network]:
-        return [network for network in self.ensemble if weights.is_download(network.model, network.weights)]
+        return [network for network in self._given if weights.is_download(network.model, network.weights)]
 
     def loaders(self) -> list[Callable[[], nn.Module]]:
         """For each network, a function that gives a new copy on the CPU."""
-        loaders: list[Callable[[], nn.Module]] = [
-            self._load_main,
-            *(partial(self._load, network) for network in self.ensemble),
-        ]
-        return [partial(_without_drawing, load) for load in loaders]
+        return [partial(self._load, network) for network in self._given]
 
     def load(self) -> list[nn.Module]:
         return [load() for load in self.loaders()]
@@ -106,28 +98,17 @@ class TeacherInfo(ABC):
         """
         for network in self.ensemble:
             self._require_alike(network)
-        models = [self._main_for_checks(), *map(self._for_checks, self.ensemble)]
-        names = [self.model_info.model, *(network.model for network in self.ensemble)]
-        return models, [try_model(name, model, *self._shape) for name, model in zip(names, models, strict=True)]
-
-    @property
-    def _shape(self) -> tuple[int, int, int]:
-        return (
-            len(self.model_info.classes.names),
-            self.model_info.preprocessing.channels,
-            self.model_info.preprocessing.image_size,
-        )
+        models, names = self._for_checks(), [self.model_info.model, *(network.model for network in self.ensemble)]
+        return models, [try_model(*pair, *self.model_info.shape) for pair in zip(names, models, strict=True)]
 
     def _load(self, network: Network) -> nn.Module:
-        model = build_model(network.model, *self._shape)
-        state = weights.fetch_state(network.model, network.weights, self.model_info.preprocessing.image_size)
-        weights.load_state(network.model, model, state, network.weights)
-        return model
+        with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not move other draws.
+            state = weights.fetch_state(network.model, network.weights, self.model_info.preprocessing.image_size)
+            return weights.restore(network.model, state, *self.model_info.shape, network.weights)
 
-    def _for_checks(self, network: Network) -> nn.Module:
-        if weights.is_download(network.model, network.weights):
-            return build_model(network.model, *self._shape)
-        return self._load(network)
+    def _for_checks(self) -> list[nn.Module]:
+        absent, shape = self.downloads(), self.model_info.shape
+        return [build_model(one.model, *shape) if one in absent else self._load(one) for one in self._given]
 
     def _require_alike(self, network: Network) -> None:
         model_info, ours = self.model_info, self.model_info.preprocessing
@@ -142,12 +123,6 @@ class TeacherInfo(ABC):
                 f"teacher.ensemble: {network.weights} has other classes than the teacher: {conflict}. "
                 "Their logits are averaged, so they need the same classes in the same order."
             )
-
-
-def _without_drawing(load: Callable[[], nn.Module]) -> nn.Module:
-    """Building a network draws first weights, which must not change what anything else draws."""
-    with torch.random.fork_rng(devices=[]):
-        return load()
 
 
 class SqueezedTeacher(TeacherInfo):
@@ -173,19 +148,22 @@ class SqueezedTeacher(TeacherInfo):
     def stored_features(self, split: Split) -> StoredFeatures | None:
         return StoredFeatures.find(self._folder, training_key(split))
 
-    def _load_main(self) -> nn.Module:
-        state = safetensors.torch.load(
-            require_manifest(self._folder, "teacher", "squeeze").read_file(self._folder, MODEL)
-        )
+    def loaders(self) -> list[Callable[[], nn.Module]]:
+        return [self._load_trained, *super().loaders()]
+
+    def _load_trained(self) -> nn.Module:
+        data = require_manifest(self._folder, "teacher", "squeeze").read_file(self._folder, MODEL)
+        state, origin = safetensors.torch.load(data), str(self._folder / MODEL)
         whitening = Whitening.taken_from(state)
-        model = weights.restore(self.model_info.model, state, *self._shape, str(self._folder / MODEL))
+        with torch.random.fork_rng(devices=[]):
+            model = weights.restore(self.model_info.model, state, *self.model_info.shape, origin)
         return Whitened(whitening, model) if whitening else model
 
-    def _main_for_checks(self) -> nn.Module:
+    def _for_checks(self) -> list[nn.Module]:
         manifest = read_manifest(self._folder / MANIFEST) if family(self.model_info.model) == "hf" else None
         if manifest and manifest.spec.identity == self._spec.identity:  # It is stored, and its hf/FOLDER may have gone.
-            return self._load_main()
-        return build_model(self.model_info.model, *self._shape)
+            return [self._load_trained(), *super()._for_checks()]
+        return [build_model(self.model_info.model, *self.model_info.shape), *super()._for_checks()]
 
 
 def _renamed(classes: Classes, names: tuple[str, ...], file: str) -> Classes:
@@ -207,6 +185,7 @@ class GivenTeacher(TeacherInfo):
         self._data = recipe.data
         self._stated_classes = recipe.teacher.classes
         self._network = network
+        self._given = (network, *self.ensemble)
         self._split = split
 
     @cached_property
@@ -243,17 +222,3 @@ class GivenTeacher(TeacherInfo):
         of_weights = weights.identity(self._network.model, self._network.weights)
         parts = [self._network.model, of_weights, self.model_info.preprocessing.model_dump()]
         return digest_of_json([*parts, self._stated_classes] if self._stated_classes else parts)
-
-    def origins(self) -> list[Origin]:
-        return [*origin_of_weights(self._network.weights), *super().origins()]
-
-    def downloads(self) -> list[Network]:
-        if weights.is_download(self._network.model, self._network.weights):
-            return [self._network, *super().downloads()]
-        return super().downloads()
-
-    def _load_main(self) -> nn.Module:
-        return self._load(self._network)
-
-    def _main_for_checks(self) -> nn.Module:
-        return self._for_checks(self._network)
