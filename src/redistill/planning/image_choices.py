@@ -22,7 +22,6 @@ from redistill.recipe.loading import changed
 from redistill.recipe.schema import MIRRORING_STAGES, NO_TEACHER, PLAIN_IMAGES, Data, Recipe
 from redistill.runtime.console import first_time, notice, say
 from redistill.sources.cache import Facts, remembered
-from redistill.sources.sample import SAMPLED_IMAGES
 from redistill.sources.source import Source
 from redistill.sources.split import Split
 from redistill.store.manifest import MANIFEST, Spec, read_manifest
@@ -77,7 +76,7 @@ def _stored(
         if (spec := _spec_in(folder)) is None or (stage == "squeeze" and not _has_own_teacher(recipe)):
             continue
         fingerprints = [origin.fingerprint for origin in origins_of(spec, folder)]
-        if asked and fingerprints not in ([], [_fingerprint(split)]):
+        if asked and fingerprints and not (_has_real_images(split) and fingerprints == [split.fingerprint]):
             break
         if asked and overwrite and not other_owner(folder, recipe.run_dir):
             names = [name for name in names if name in recipe.data.decided and fingerprints]
@@ -95,10 +94,10 @@ def _spec_in(folder: Path) -> Spec | None:
     return next((record.spec for path in paths if (record := read_manifest(path))), None)
 
 
-def _fingerprint(split: Split) -> str | None:
+def _has_real_images(split: Split) -> bool:
     with suppress(RedistillError):  # A stage that needs the real images will say what is wrong with them.
-        return split.fingerprint
-    return None
+        return split.listed_train is not None
+    return False
 
 
 def _chosen(recipe: Recipe, names: list[str], splits: Splits) -> dict[str, Choice]:
@@ -114,7 +113,7 @@ def _chosen(recipe: Recipe, names: list[str], splits: Splits) -> dict[str, Choic
             choices[name] = Choice(
                 PLAIN_IMAGES[name] if value == "auto" else value, "there are no real images to go by"
             )
-        if _fingerprint(splits(recipe.data, recipe.split_seed)):
+        if _has_real_images(splits(recipe.data, recipe.split_seed)):
             choices |= _measured(recipe, unknown, splits)
         elif are_given(folder := recipe.folder("recover")):
             choices |= _measured(changed(recipe, {"data.train": folder, "data.holdout": 0}), unknown, splits)
@@ -153,10 +152,8 @@ def _measured(recipe: Recipe, names: list[str], splits: Splits) -> dict[str, Cho
         return {}, {"choices": choices}
 
     settings = [image_rules.VERSION, names, data.model_dump(mode="json"), split.seed, scans]
-    notes = remembered("choices", Path(listed.where), settings, f"{split.fingerprint} {listed.pixel_sample}", measure)[
-        1
-    ]
-    if data.decoding.range and next(images({}).deep_values(images({}).spread(SAMPLED_IMAGES)), None) is None:
+    notes = remembered("choices", Path(listed.where), settings, listed.stamp(), measure)[1]
+    if data.decoding.range and not image_rules.has_deep_images(images({})):
         notice("no effect, as the images have 8 bits: data.range")
     return {name: Choice(*choice) for name, choice in notes["choices"].items()}
 

@@ -12,6 +12,7 @@ from redistill.sources.source import Source
 VERSION = 1
 """Raise it when the same images would get another choice, so that no cached choice is used."""
 
+_HEADERS = 250  # Enough to show the shapes and bit depths of a set.
 _LONG = 1.9  # Times the short side. 16:9 is 1.78.
 _MANY = 0.25
 _VALUES_AN_IMAGE = 4096
@@ -26,7 +27,7 @@ class Choice(NamedTuple):
 
 def choose_fit(source: Source) -> Choice:
     """`source` gives its images in their own shapes."""
-    indices = source.spread(SAMPLED_IMAGES)
+    indices = source.spread(_HEADERS)
     heights, widths = source.shapes(indices).T
     aspects = np.log(widths / heights)
     long = np.mean(np.abs(aspects) >= math.log(_LONG))
@@ -47,8 +48,15 @@ def _share_explained(values: np.ndarray, targets: np.ndarray) -> float:
     return float(1 - np.square(residuals).sum() / (len(values) - len(counts)) / values.var(ddof=1))
 
 
+def has_deep_images(source: Source) -> bool:
+    """Whether some have more than 8 bits."""
+    return next(source.deep_values(source.spread(_HEADERS)), None) is not None
+
+
 def choose_range(source: Source) -> Choice:
     """One window for the whole set, from the darkest value to the brightest, but for far outliers."""
+    if not has_deep_images(source):
+        return Choice(None, "the images have 8 bits")
     random, found, extremes = np.random.RandomState(0), [], []
     for image in source.deep_values(source.spread(SAMPLED_IMAGES)):
         # The ends of 16 bits mark hot pixels, padding and burnt-in text.
@@ -56,7 +64,7 @@ def choose_range(source: Source) -> Choice:
             found.append(values[random.randint(values.size, size=_VALUES_AN_IMAGE)])
             extremes += [values.min(), values.max()]
     if not found:
-        return Choice(None, "the images have 8 bits")
+        return Choice(None, "the images are white")
     values = np.concatenate([*found, extremes], dtype=np.float64)
     low, high = np.quantile(values, [0.001, 0.999])
     if high > low:

@@ -6,7 +6,7 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import IO, Any
 
@@ -132,8 +132,8 @@ def _require_one_page(image: TiffImagePlugin.TiffImageFile, name: str) -> None:
 @contextmanager
 def _opened(file: io.BytesIO | str, name: str, draft_size: int | None = None) -> Iterator[Image.Image]:
     try:
-        with ExitStack() as files:
-            image = _open(files.enter_context(open(file, "rb")) if isinstance(file, str) else file, name)
+        with open(file, "rb") if isinstance(file, str) else file as stream:
+            image = _open(stream, name)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if isinstance(image, TiffImagePlugin.TiffImageFile) and image.is_animated:
@@ -196,7 +196,8 @@ def thumbnail_of(image: Image.Image) -> bytes:
         image = Image.fromarray(windowed(values, values.min(), values.min() + (np.ptp(values) or 1)))
     elif image.mode not in ("RGB", "L"):
         image = Image.fromarray(from_pillow(image, 3))
-    return image.resize((8, 8), Image.Resampling.BOX).convert("RGB").tobytes()
+    small = image.resize((8, 8), Image.Resampling.BOX)
+    return (small if small.mode == "RGB" else small.convert("RGB")).tobytes()
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -16,7 +16,8 @@ _SYMMETRIC = 0.1  # A smaller distance between an image's features and its mirro
 class Handedness:
     def __init__(self, images: torch.Tensor, targets: torch.Tensor) -> None:
         """`images`: float32 [n, 3, SIDE, SIDE], from 0 to 1."""
-        self._plain, self._mirrored = _features(images), _features(images.flip(3))
+        views = [F.avg_pool2d(images, 2), _subject(images)]
+        self._plain, self._mirrored = _features(views), _features([view.flip(3) for view in views])
         self._classes, self._targets = targets.unique(return_inverse=True)
 
     def swapped_classes(self) -> tuple[int, int] | None:
@@ -57,10 +58,10 @@ class Handedness:
         return float(cosines.median()) if len(cosines) >= _LEAST_PAIRS else 0.0
 
 
-def _features(images: torch.Tensor) -> torch.Tensor:
-    """Edges and coarse colours of the whole image, and of its subject wherever that lies."""
+def _features(views: list[torch.Tensor]) -> torch.Tensor:
+    """Edges and coarse colours of each view: the whole image, and its subject wherever that lies."""
     parts = []
-    for view in (F.avg_pool2d(images, 2), _subject(images)):
+    for view in views:
         parts += [_standardised(_edges(view.mean(1, keepdim=True))), 0.5 * _standardised(F.avg_pool2d(view, 2))]
     return torch.cat(parts, 1)
 

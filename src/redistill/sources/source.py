@@ -6,7 +6,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
@@ -145,6 +144,10 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """The identity of the whole collection, wherever it lies."""
 
+    def stamp(self) -> str:
+        """Changes whenever the collection does, as `fingerprint` does, but may be found with no image read."""
+        return f"{self.fingerprint()} {self.pixel_sample}"
+
     @abstractmethod
     def _read(self, positions: list[int], channels: int) -> Iterator[np.ndarray]: ...
 
@@ -224,7 +227,9 @@ class EncodedSource(Source):
     @cached_property
     def known_digests(self) -> torch.Tensor:
         """`digests` as they were last read, if no file has been written since."""
-        return self._remembered("digests", lambda: self.digests)
+        # A large set that is new to the cache will be checked too, so each of its files is read once for both.
+        is_scanned = len(self.names) >= _REMEMBERED_FILES and self.is_small
+        return self._remembered("digests", lambda: self._scanned[0] if is_scanned else self.digests)
 
     def _digest(self, position: int) -> int:
         try:
@@ -247,24 +252,34 @@ class EncodedSource(Source):
         parts = [self.names.text, self._all_targets, self.known_digests if self.is_small else self.sizes]
         return digest_of_json([self.classes, [xxhash.xxh3_64_hexdigest(part.numpy().data) for part in parts]])
 
+    def stamp(self) -> str:
+        if (state := self._state()) is None:
+            return super().stamp()
+        return digest_of_json([state[1], self.classes, xxhash.xxh3_64_hexdigest(self._all_targets.numpy().data)])
+
     @cached_property
-    def _scanned(self) -> list[bytes | None]:
-        """Each file's thumbnail, or None if it is unreadable. This decodes them all."""
+    def _scanned(self) -> tuple[torch.Tensor, list[bytes | None]]:
+        """Each file's digest, and its thumbnail or None if it is unreadable. This decodes them all."""
+        names = list(self.names)
 
-        def scan(position: int) -> bytes | None:
-            with suppress(Unreadable):
-                return thumbnail(self._bytes(position), self.path(position))
-            return None
+        def scan(position: int) -> tuple[int, bytes | None]:
+            data = b""
+            try:
+                data = self._bytes(position)
+                return number_of(data), thumbnail(data, names[position])
+            except Unreadable:
+                return number_of(data), None
 
-        return list(self._map(scan, range(len(self.names))))
+        digests, thumbnails = zip(*self._map(scan, range(len(self.names))), strict=True)
+        return torch.from_numpy(np.array(digests, np.int64)), list(thumbnails)
 
     def thumbnails(self) -> np.ndarray:
-        joined = b"".join(found or bytes(_THUMBNAIL_BYTES) for found in self._scanned)
+        joined = b"".join(found or bytes(_THUMBNAIL_BYTES) for found in self._scanned[1])
         return np.frombuffer(joined, (np.uint8, _THUMBNAIL_BYTES))
 
     def readable(self, skip: bool) -> Self:
         if skip or self.is_small:
-            suspects = self._remembered("refused", lambda: torch.tensor([not found for found in self._scanned]))
+            suspects = self._remembered("refused", lambda: torch.tensor([not found for found in self._scanned[1]]))
         else:
             suspects = (self.sizes == 0) | torch.tensor([has_unread_format(name) for name in self.names])
         pairs = zip(self.positions.tolist(), suspects[self.positions].tolist(), strict=True)
