@@ -74,13 +74,18 @@ def _affine(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, constants
     return torch.batch_norm(x, scale, shift, constants.zeros, constants.ones, False, 0.0, 1e-30, False)
 
 
+def _group_moments(x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """[groups, channels] each, for equal runs of images. Both reductions read half precision, and sum in float32."""
+    runs = x.unflatten(0, (groups, -1))
+    others = [1, *range(3, runs.ndim)]
+    mean = runs.mean(others, dtype=torch.float32)
+    length = torch.linalg.vector_norm(runs, dim=others, dtype=torch.float32)
+    return mean, (length.square() / (x.numel() // mean.numel())).addcmul(mean, mean, value=-1)
+
+
 def _plain_norm_with_moments(x: torch.Tensor, groups: int, constants: _Constants) -> tuple[torch.Tensor, ...]:
-    """What the two functions below compute, left to autograd."""
-    if groups == 1:
-        mean, variance = _moments(x, constants)
-    else:
-        of_groups = [_moments(group, constants) for group in x.chunk(groups)]
-        mean, variance = (torch.stack(values) for values in zip(*of_groups, strict=True))
+    """What `_NormWithMoments` computes, left to autograd."""
+    mean, variance = _moments(x, constants) if groups == 1 else _group_moments(x, groups)
     return _affine(x, constants.scale, constants.shift, constants), mean, variance
 
 
@@ -88,54 +93,26 @@ class _NormWithMoments(torch.autograd.Function):
     """The gradient of both moments is `a * x + b` per channel, so `x` is all that the backward pass needs."""
 
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        constants = _Constants(*values)
-        mean, variance = _moments(x, constants)
+    def forward(context: Any, x: torch.Tensor, groups: int, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        normalised, mean, variance = _plain_norm_with_moments(x, groups, _Constants(*values))
         context.save_for_backward(x, mean, *values)
-        return _affine(x, constants.scale, constants.shift, constants), mean, variance
+        return normalised, mean, variance
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, mean, *values = context.saved_tensors
         constants = _Constants(*values)
         of_output, of_mean, of_variance = gradients
-        count = x.numel() // x.shape[1]
-        a = of_variance * (2 / count)
-        of_x = _affine(x, a, of_mean / count - a * mean, constants)
-        return of_x.addcmul_(of_output, _per_channel(constants.scale, x).to(x.dtype)), *[None] * len(values)
-
-
-class _NormWithGroupMoments(torch.autograd.Function):
-    """The same for `groups` equal runs of images, each with moments of its own."""
-
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, groups: int, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        constants = _Constants(*values)
-        runs = x.unflatten(0, (groups, -1))
-        others = [1, *range(3, runs.ndim)]
-        count = x.numel() // (groups * x.shape[1])
-        # Both reductions read half precision as it is, and accumulate in float32.
-        mean = runs.mean(others, dtype=torch.float32)
-        length = torch.linalg.vector_norm(runs, dim=others, dtype=torch.float32)
-        variance = (length.square() / count).addcmul(mean, mean, value=-1)
-        context.save_for_backward(x, mean, constants.scale)
-        return _affine(x, constants.scale, constants.shift, constants), mean, variance
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, mean, scale = context.saved_tensors
-        of_output, of_mean, of_variance = gradients
-        runs = x.unflatten(0, (len(mean), -1))
         count = x.numel() // mean.numel()
         a = of_variance * (2 / count)
-        b = (of_mean / count).addcmul(a, mean, value=-1)
-        shape = (len(mean), 1, -1, *[1] * (x.ndim - 2))
-        if torch.compiler.is_compiling():
-            of_runs = torch.addcmul(b.view(shape), runs, a.view(shape)).to(x.dtype)
-        else:  # `out` saves a float32 copy.
-            of_runs = torch.addcmul(b.view(shape), runs, a.view(shape), out=torch.empty_like(runs))
-        of_x = of_runs.flatten(0, 1).addcmul_(of_output, _per_channel(scale, x).to(x.dtype))
-        return of_x, None, *[None] * len(_Constants._fields)
+        if mean.ndim == 1:
+            of_x = _affine(x, a, of_mean / count - a * mean, constants)
+        else:
+            runs, shape = x.unflatten(0, (len(mean), -1)), (len(mean), 1, -1, *[1] * (x.ndim - 2))
+            b = (of_mean / count).addcmul(a, mean, value=-1)
+            out = None if torch.compiler.is_compiling() else torch.empty_like(runs)  # It saves a float32 copy.
+            of_x = torch.addcmul(b.view(shape), runs, a.view(shape), out=out).to(x.dtype).flatten(0, 1)
+        return of_x.addcmul_(of_output, _per_channel(constants.scale, x).to(x.dtype)), None, *[None] * len(values)
 
 
 class _Tap(nn.Module):
@@ -161,10 +138,8 @@ class _Tap(nn.Module):
         constants = [getattr(self, name) for name in _Constants._fields]
         if torch.compiler.is_compiling() and not _COMPILES_OUR_GRADIENTS:
             normalised, mean, variance = _plain_norm_with_moments(x, self.groups, _Constants(*constants))
-        elif self.groups == 1:
-            normalised, mean, variance = _NormWithMoments.apply(x, *constants)
         else:
-            normalised, mean, variance = _NormWithGroupMoments.apply(x, self.groups, *constants)
+            normalised, mean, variance = _NormWithMoments.apply(x, self.groups, *constants)
         self.seen = mean, variance
         output: torch.Tensor = self.original(x) if self.after is None else self.after(normalised)  # type: ignore[misc]
         return output
