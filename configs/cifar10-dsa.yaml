@@ -1,18 +1,15 @@
-# CIFAR-10 under the student protocol of DC, DSA, DM, MTT and DATM, for their released sets (recover.dir) and for ours
+# CIFAR-10 at IPC 10 with DSA, under the student protocol that DC, DM, MTT and DATM share. It suits their sets too.
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
-# paper: DSA, 2021, and those that follow it
-# ours: 44.7 % with best, far under the published sets (docs/results.md)
+# paper: DSA, 2021: 52.1 %, and 28.8 at IPC 1 (theirs)
+# ours: see docs/reproductions.md
 data:
   name: cifar10
   mean: [0.4914, 0.4822, 0.4465]
   std: [0.2023, 0.1994, 0.2010]
-teacher:
-  model: convnet # It only chooses where `best` starts, and an imported set does without.
 recover:
-  method: best
+  method: dsa
   ipc: 10
-  iterations: 2000
-  options: { instance_norm: true, learn_labels: true }
+  iterations: 10000 # 1,000 networks, with a step for each image of a class: at IPC 1, set 1000.
 relabel:
   epochs: 1000
   batch_size: 256

@@ -20,15 +20,10 @@ class ExpertFeatures(torch.nn.Module):
         self.of_images = torch.optim.Adam([self.images], lr)
         self.of_labels = torch.optim.SGD([self.labels], 0.1, momentum=0.5)
 
-    def expert(self, weights):
-        network = self.group.network()
-        network.load_state_dict(weights)
-        return network.eval().requires_grad_(False)
-
     def step(self):
         group = self.group
         run = group.experts[torch.randint(len(group.experts), ())]  # torch is seeded anew for each step.
-        halfway, trained = self.expert(run[torch.randint(1, len(run), ())]), self.expert(run[-1])
+        halfway, trained = group.expert(run[torch.randint(1, len(run), ())]), group.expert(run[-1])
         distance = 0
         for index in group.classes:
             batches = group.augment(group.real(index, self.real_images), self.images[group.targets == index])

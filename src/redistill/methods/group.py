@@ -15,11 +15,12 @@ from redistill.methods.context import RecoverContext, RecoverTeacher
 from redistill.methods.grouping import GroupKey
 from redistill.methods.networks import embed, new_network
 from redistill.methods.real_images import resized
-from redistill.models.frozen import Embedding
+from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
 from redistill.training.augmentations import augmentation_of
 
 _IMAGES_FOR_THE_MEAN = 1000
+_CPU_PIXELS_A_PART = 32 * 32 * 32
 
 
 class Group:
@@ -38,6 +39,8 @@ class Group:
         self.members = tiles.members()
         """Each row's class, and its slot: which of that class's images it is, from 0."""
         self.slots = tiles.slots
+        self.tiles = context.mosaic.tiles
+        """How many rows share one saved image."""
         self.position = (key.classes[0], tiles.slots.start)
         self.shape = torch.Size([tiles.rows, context.preprocessing.channels, image_size, image_size])
         self.view_size = context.preprocessing.image_size
@@ -131,18 +134,40 @@ class Group:
         name, runtime = name or self.context.student.model, self.context.runtime
         return new_network(name, self.class_count, self.shape[1], self.student_size, runtime.without_fp16())
 
+    def expert(self, weights: State, towards: State | None = None, share: float = 0.0) -> nn.Module:
+        """`network()`, frozen and in eval mode, with a snapshot's weights, or moved that share towards another's."""
+        if towards is not None:
+            weights = {
+                key: one.lerp(towards[key], share) if one.is_floating_point() else one for key, one in weights.items()
+            }
+        network = self.network()
+        network.load_state_dict(weights)
+        return frozen(network)
+
     embed = staticmethod(embed)
 
-    def augment(self, *batches: torch.Tensor, name: str | None = None) -> Any:
+    def in_parts(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Parts of a size that suits the device. A CPU is fastest on those whose activations fit its cache."""
+        return images.split(max(1, _CPU_PIXELS_A_PART // self.student_size**2) if self.device.type == "cpu" else 1024)
+
+    def mean_features(self, network: nn.Module, images: torch.Tensor) -> torch.Tensor:
+        """float32 [width], for a network that treats each image alone, as one in eval mode does."""
+        return torch.cat([embed(network, part).features for part in self.in_parts(images)]).mean(0)
+
+    def by_class(self, rows: torch.Tensor) -> torch.Tensor:
+        """A view [classes, images of a class, …] of a tensor that has a row for each of the group's images."""
+        return rows.unflatten(0, (-1, len(self.classes))).transpose(0, 1)
+
+    def augment(self, *batches: torch.Tensor, name: str | None = None, shared: bool = False) -> Any:
         """`recover.student`'s augmentation, or the named one, at that student's size. It is differentiable.
 
         Several batches give a tuple, and all their images get one and the same draw. A lone batch gives a tensor, and
-        each of its images gets a draw of its own, as it would in training.
+        each of its images gets a draw of its own, as in training, unless `shared`.
         """
         student, seed = self.context.student, int(torch.randint(2**62, (), generator=self._draws))
         options = {} if name or student.options == "auto" else student.options
         mirror = bool(self.context.preprocessing.mirror)
-        augment = augmentation_of(name or student.augmentation, options, mirror, shared=len(batches) > 1)
+        augment = augmentation_of(name or student.augmentation, options, mirror, shared or len(batches) > 1)
         generator = torch.Generator(self.generator.device)
         changed = [augment(resized(batch, self.student_size), generator.manual_seed(seed)) for batch in batches]
         return changed[0] if len(batches) == 1 else tuple(changed)

@@ -35,6 +35,13 @@ def register_method(name: str, **recover_keys: Any) -> None:
 
 
 _BUILT_IN: set[str] = set()
+_PLAIN_SGD = {"optimizer": "sgd", "lr": 0.01, "warmup_epochs": 0, "crop": "none", "flip": False, "balance": False}
+# The paper's experts train for 50 epochs at a constant rate, but no step looks past the 21st.
+_OF_MTT = _PLAIN_SGD | {"runs": 100, "epochs": 21, "snapshots": 22, "batch_size": 256, "augmentation": "dsa"}
+_OF_MTT |= {"momentum": 0, "weight_decay": 0, "schedule": "constant"}
+_OF_DANCE = _PLAIN_SGD | {"runs": 5, "epochs": 60, "snapshots": 2, "augmentation": "idc", "mix": "cutmix"}
+_OF_DANCE |= {"mix_share": 0.5, "weight_decay": 0.0005, "decay_norms": True, "schedule": "multistep"}
+
 register_method("sre2l")
 register_method("cda", curriculum="cosine")
 register_method("rded", start="patches", optimise=False)
@@ -44,6 +51,10 @@ register_method("best", start="coreset", canvas="smooth", loss="pool_probe", vie
 register_method("mosaic", **METHODS["best"] | {"mosaic": "auto"})
 register_method("regression", start="spanning", loss="regression", views="own", lr_scale=0.08)
 register_method("centroid", start="nearest", loss="centroid", views="own", lr_scale=0.18, canvas="levels", levels=5)
+register_method("dm", algorithm="dm", start="real", format="float")
+register_method("dsa", algorithm="dsa", start="real", format="float")
+register_method("mtt", algorithm="mtt", start="real", format="float", experts=_OF_MTT)
+register_method("dance", algorithm="dance", start="real", mosaic=2, experts=_OF_DANCE)
 register_method("random", start="real", optimise=False)
 register_method("coreset", start="coreset", optimise=False)
 register_method("herding", start="herding", optimise=False)

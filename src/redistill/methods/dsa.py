@@ -1,0 +1,91 @@
+"""DSA: gradient matching under differentiable siamese augmentation (Zhao and Bilen, 2021).
+
+For each class, real and synthetic images get one and the same augmentation, and g is the gradient of a network's
+cross-entropy on them. SGD moves the synthetic images against
+
+    Σ over the classes, and over each output unit of each convolution and linear layer, of  1 − cos(g real, g synthetic)
+
+Then the network trains on the synthetic images for `network_epochs`. After `lifetime` such steps it is replaced.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from redistill.methods.group import Group
+from redistill.methods.registry import Distilled, register_algorithm
+from redistill.recipe.types import Auto, Count, Positive
+
+_NETWORK_LR = 0.01
+_NETWORK_BATCH = 256
+_EPOCHS_A_LIFE = 500
+_IMAGES_FOR_BATCHNORM = 16  # Of each class.
+
+
+@register_algorithm("dsa", real_images=True, teacher=False, whole_set=True)
+class GradientMatching(nn.Module):
+    """auto is the paper's: a `lifetime` of as many steps as a class has images, and 500 epochs in a whole life."""
+
+    def __init__(
+        self,
+        group: Group,
+        start: torch.Tensor,
+        lr: Positive = 0.1,
+        real_images: Count = 256,
+        lifetime: Count | Auto = "auto",
+        network_epochs: Count | Auto = "auto",
+    ) -> None:
+        super().__init__()
+        self.group, self.real_images = group, real_images
+        self.lifetime = len(group.slots) if lifetime == "auto" else lifetime
+        self.network_epochs = max(1, _EPOCHS_A_LIFE // self.lifetime) if network_epochs == "auto" else network_epochs
+        self.images = nn.Parameter(start)
+        self.optimizer = torch.optim.SGD([self.images], lr, momentum=0.5)
+        self.network = group.network()
+
+    def step(self) -> dict[str, torch.Tensor]:
+        group = self.group
+        if group.step % self.lifetime == 0:
+            self.network = group.network()
+        self.fix_batchnorm()
+        distances = []
+        for number, index in enumerate(group.classes):
+            real, own = group.augment(group.real(index, self.real_images), group.by_class(self.images)[number])
+            pairs = zip(self.gradient(real, index), self.gradient(own, index), strict=True)
+            distance = torch.cat([1 - (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-6) for a, b in pairs]).sum()
+            distance.backward(inputs=[self.images])
+            distances.append(distance.detach())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if (group.step + 1) % self.lifetime:
+            self.train_network()
+        return {"loss": torch.stack(distances).sum()}
+
+    def gradient(self, images: torch.Tensor, index: int) -> list[torch.Tensor]:
+        """Of each weight, with a row for each output unit. Biases and norms are left out."""
+        weights = [weight for weight in self.network.parameters() if weight.ndim > 1]
+        totals = []
+        for part in self.group.in_parts(images):
+            loss = -self.network(part).log_softmax(1)[:, index].sum() / len(images)
+            totals.append(torch.autograd.grad(loss, weights, create_graph=images.requires_grad, materialize_grads=True))
+        return [torch.stack(parts).sum(0).flatten(1) for parts in zip(*totals, strict=True)]
+
+    @torch.no_grad()
+    def fix_batchnorm(self) -> None:
+        """One class's few images have no usable statistics, so those come from real images of all classes."""
+        if any(isinstance(module, _BatchNorm) for module in self.network.modules()):
+            self.network.train()(torch.cat([self.group.real(c, _IMAGES_FOR_BATCHNORM) for c in self.group.classes]))
+        self.network.eval()
+
+    def train_network(self) -> None:
+        optimizer = torch.optim.SGD(self.network.train().parameters(), _NETWORK_LR)
+        for _ in range(self.network_epochs):
+            for rows in torch.randperm(len(self.images), device=self.group.device).split(_NETWORK_BATCH):
+                views = self.group.augment(self.images.detach()[rows])
+                F.cross_entropy(self.network(views), self.group.targets[rows]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def result(self) -> Distilled:
+        return Distilled(self.images)
