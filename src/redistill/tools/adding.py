@@ -16,12 +16,13 @@ import numpy as np
 
 from redistill.errors import RedistillError, listed
 from redistill.jobs.images import are_given
+from redistill.jobs.originals import ORIGINAL
 from redistill.methods.registry import declared_needs
 from redistill.pipeline import execute
 from redistill.planning.image_choices import for_added_images
 from redistill.recipe.loading import Stated, changed
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
-from redistill.recipe.stored import MEMORY, RUN_MARKER, SAVED_NAME, own_defaults
+from redistill.recipe.stored import MEMORY, RUN_MARKER, SAVED_NAME, STORED, own_defaults
 from redistill.runtime.console import no_repeats, say
 from redistill.sources.memory import RECORD, SPLITS, Memory, MemoryRecord
 from redistill.sources.source import Source
@@ -108,6 +109,11 @@ def _extending(old: ImageSet, run: Path, defaults: dict[str, Any]) -> Recipe:
         raise RedistillError(f"{refusal}: recover did not make its images, so there is no method to make more with.")
     if problems := manifest.problems(recipe.folder("recover"), deep=True):
         raise RedistillError(f"{refusal}: {listed([f'{name} {problem}' for name, problem in problems.items()])}.")
+    if tensors := [name for name in (ORIGINAL, STORED) if name in manifest.files]:
+        raise RedistillError(
+            f"{refusal}: the set is the tensors in {listed(tensors)}, and only its image files could be carried over. "
+            "Distil all the classes together, or use a method and a recover.format whose set is its image files."
+        )
     made_with = {
         key: value for key, value in (manifest.spec.settings | manifest.spec.extent).items() if key in DEFAULTS
     }
@@ -120,6 +126,9 @@ def _extending(old: ImageSet, run: Path, defaults: dict[str, Any]) -> Recipe:
     changes: dict[str, Any] = {key: defaults[key] for key in _OF_THE_OLD_DATA}
     changes |= model_info.preprocessing.as_settings()
     changes |= {f"{stage}.dir": None for stage in STAGES} | {"recover.classes": None, "recover.ipc_start": None}
+    side = recipe.recover.image_size or model_info.preprocessing.image_size
+    if spare := side % manifest.spec.settings.get("recover.mosaic", 1):  # `auto` saved a side that its tiles divide.
+        changes["recover.image_size"] = side - spare
     changes["data.holdout"] = recipe.data.holdout or defaults["data.holdout"]
     if recipe.teacher.weights is None:  # A new teacher sees few images of the old classes, and would label them badly.
         if not all(needs.teaches_alone for needs in declared_needs(recipe.recover)):

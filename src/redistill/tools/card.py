@@ -8,9 +8,10 @@ from typing import Any
 
 from redistill import __version__
 from redistill.errors import RedistillError, listed
+from redistill.jobs.originals import ORIGINAL
 from redistill.models.registry import family, model_code
 from redistill.recipe.schema import DEFAULTS, PLAIN_IMAGES, Recipe
-from redistill.recipe.stored import IMAGE_LABELS
+from redistill.recipe.stored import IMAGE_LABELS, STORED
 from redistill.recipe.types import location_text
 from redistill.runtime.console import notice, size_text
 from redistill.sources.hub import is_hub
@@ -18,7 +19,7 @@ from redistill.sources.registry import EMBEDDED, PUBLIC_NAMES
 from redistill.store.manifest import MANIFEST, Manifest, read_manifest
 from redistill.store.report import REPORT, Report
 from redistill.tools.distilled_set import DistilledSet
-from redistill.tools.pack_format import PICTURE, WITHHELD, without_paths
+from redistill.tools.pack_format import PICTURE, WITHHELD, portable_manifest, without_paths
 from redistill.training.augmentations import AUGMENTATIONS
 from redistill.training.losses import chosen_loss
 
@@ -68,7 +69,8 @@ TRAINED_ON = {
 def card_text(found: DistilledSet, title: str, source: str) -> str:
     """Markdown. `source` is what its reader gives to `redistill pull`."""
     recipe, remarks = found.recipe, []
-    if flags := _also_needed(recipe):
+    flags = _also_needed(recipe) + [f"--set {key}=THE_FILE" for key in found.file_options if key.startswith("train.")]
+    if flags:
         notice(f"to train your student, others will need what no pack holds: {' '.join(flags)}")
         remarks.append("The pack does not hold what is in capitals.")
     if recipe.data.name != EMBEDDED:
@@ -115,10 +117,26 @@ def _summary(found: DistilledSet) -> str:
             f" It comes with a teacher's soft labels for {layout.epochs * layout.views:,} crops and mixes of them "
             f"({layout.epochs:,} epochs, {size_text(found.labels.manifest.bytes)})."
         )
+    text += _more_than_pixels(found)
     if found.image_labels:
         text += f" Each image has a soft label of its own, in `images/{IMAGE_LABELS}`."
     if real := str(found.real_content):
         text += f"\n\n**{real.capitalize()}.** The original data's licence and privacy terms apply to them."
+    return text
+
+
+def _more_than_pixels(found: DistilledSet) -> str:
+    """A sentence for each of the set's tiles, own values, stored tensors and learnt rate."""
+    manifest, names, text = found.images_manifest, {file.name for file in found.tensor_files}, ""
+    details = manifest.details if manifest else {}
+    if manifest and (across := manifest.spec.settings.get("recover.mosaic", 1)) > 1:
+        text += f" Each image holds {across} × {across} tiles, and each tile is a sample."
+    if names - {STORED}:
+        text += f" `images/{ORIGINAL}` has the images' unclamped or whitened values."
+    if STORED in names:
+        text += f" Its size is that of the tensors in `images/{STORED}`: {size_text(details['stored_bytes'])}."
+    if "student_lr" in details:
+        text += f" Its student's learning rate, {details['student_lr']:.3g}, was learnt with it."
     return text
 
 
@@ -199,15 +217,16 @@ def _making(found: DistilledSet) -> str:
     rows = [
         ["real images", _plain(recipe.data.name or "the author's")],
         ["teacher", teacher],
-        ["images", _settings(found.images_manifest, "recover.method", "recover.ipc") or "given as a folder"],
-        ["labels", _settings(labels, "relabel.epochs") or recipe.train.labels],
-        ["student", _settings(found.student, "train.model")],
+        ["images", _settings(found, found.images_manifest, "recover.method", "recover.ipc") or "given as a folder"],
+        ["labels", _settings(found, labels, "relabel.epochs") or recipe.train.labels],
+        ["student", _settings(found, found.student, "train.model")],
     ]
     return _table(["part", "settings, where they are not the defaults"], rows)
 
 
-def _settings(manifest: Manifest | None, *always: str) -> str:
-    settings = without_paths(manifest.spec.settings | manifest.spec.extent) if manifest else {}
+def _settings(found: DistilledSet, manifest: Manifest | None, *always: str) -> str:
+    spec = portable_manifest(manifest, found.file_options.values()).spec if manifest else None
+    settings = spec.settings | spec.extent if spec else {}
     shown = {key: value for key, value in settings.items() if key in always or value != DEFAULTS.get(key)}
     return _assignments(shown)
 

@@ -1,17 +1,19 @@
 """The part of a finished run that a pack passes on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from redistill.errors import RedistillError, listed
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.order import read_products
-from redistill.jobs.originals import original_file
+from redistill.jobs.originals import ORIGINAL, original_file
 from redistill.labels.image_labels import ImageLabels, read_image_labels
 from redistill.labels.store import LabelStore, Layout
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import DEFAULTS, Recipe
-from redistill.recipe.stored import IMAGE_LABELS
+from redistill.recipe.stored import STORED
 from redistill.runtime.console import notice
 from redistill.sources.class_list import open_set
 from redistill.sources.folder import FolderSource
@@ -34,9 +36,17 @@ class DistilledSet:
     student: Manifest | None
     """None if no student has been trained on these images and labels."""
     image_labels: ImageLabels | None
-    original: Path | None
-    """An import's own values, if the student trains on them."""
+    tensor_files: list[Path]
+    """What lies beside the images and belongs to the set: its unclamped or whitened values, and its stored tensors."""
     real_content: RealContent
+
+    @property
+    def file_options(self) -> dict[str, Any]:
+        """The options that name files or folders of the author's, each under its dotted key."""
+        specs = [manifest.spec for manifest in (self.images_manifest, self.student) if manifest]
+        found = (re.fullmatch(r"content of (\w+\.options)\.(.+)", name) for spec in specs for name in spec.inputs)
+        settings = {key: value for spec in specs for key, value in spec.settings.items()}
+        return {f"{match[1]}.{match[2]}": settings[match[1]].get(match[2]) for match in found if match}
 
 
 def read_set(folder: Path) -> DistilledSet:
@@ -74,27 +84,43 @@ def read_set(folder: Path) -> DistilledSet:
         notice(f"{recipe.folder('train')} was trained on other images or labels, so the card gives no score")
 
     manifest = _if_untouched(images)
-    if manifest is None:  # Only the chosen classes' images are packed.
-        recipe = changed(recipe, {"recover.classes": None})
+    if manifest is None:
+        recipe = _without_manifest(recipe)
     image_labels = read_image_labels(images.root)
     if image_labels is None and recipe.train.labels == "image":
         image_labels = read_image_labels(recipe.folder("train")) if is_current else None
         if image_labels is None:
             raise RedistillError(f"the teacher is yet to label the images of {folder}. Run `redistill train` first.")
     student = student if is_current else None
-    original, real_content = _own_original(recipe), RealContent.of(recipe, manifest)
+    tensor_files, real_content = _tensor_files(recipe, manifest), RealContent.of(recipe, manifest)
     if any(real_content):
         notice(f"{real_content}. Share them only if you may share the originals.")
-    return DistilledSet(recipe, images, manifest, labels, layout, student, image_labels, original, real_content)
+    return DistilledSet(recipe, images, manifest, labels, layout, student, image_labels, tensor_files, real_content)
 
 
-def _own_original(recipe: Recipe) -> Path | None:
-    file = original_file(recipe)
-    if file and not is_same(file.parent, recipe.folder("recover")):
+def _without_manifest(recipe: Recipe) -> Recipe:
+    """For images that are packed as pixels alone. Those are only the chosen classes', and bring no learnt rate."""
+    changes: dict[str, Any] = {"recover.classes": None}
+    stale = read_manifest(recipe.folder("recover") / MANIFEST)
+    if recipe.train.lr == "own" and stale and "student_lr" in stale.details:
+        changes["train.lr"] = stale.details["student_lr"]
+    return changed(recipe, changes)
+
+
+def _tensor_files(recipe: Recipe, manifest: Manifest | None) -> list[Path]:
+    folder, used = recipe.folder("recover"), original_file(recipe)
+    if used and not is_same(used.parent, folder):
         raise RedistillError(
-            f"this student works in the whitening of {file}, which is another set's, and is not packed"
+            f"this student works in the whitening of {used}, which is another set's, and is not packed"
         )
-    return file
+    if manifest:
+        return [folder / name for name in (ORIGINAL, STORED) if name in manifest.files]
+    if recipe.data.whiten != "none" and not used:
+        raise RedistillError(
+            f"this student works in the whitening of its real images, which a pack holds only with the images that "
+            f"recover made, and those in {folder} are other ones. Train one with data.whiten=none, and pack that."
+        )
+    return [used] if used else []
 
 
 def _if_untouched(images: FolderSource) -> Manifest | None:
@@ -102,4 +128,4 @@ def _if_untouched(images: FolderSource) -> Manifest | None:
     manifest = read_manifest(images.root / MANIFEST)
     if manifest is None or len(images) != len(images.names) or manifest.problems(images.root, deep=True):
         return None
-    return manifest if set(images.names) == manifest.files.keys() - {IMAGE_LABELS} else None
+    return manifest if set(images.names) == {name for name in manifest.files if "/" in name} else None

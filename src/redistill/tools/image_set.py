@@ -31,6 +31,8 @@ class ImageSet(NamedTuple):
     """Their classes and targets are the student's."""
     across: int
     """The tiles along an image's side."""
+    enlarges_tiles: bool
+    """Whether an algorithm chose or learnt the tiles, for a student that sees each one at the run's image size."""
 
 
 def open_images(run: Path) -> ImageSet:
@@ -45,13 +47,16 @@ def open_images(run: Path) -> ImageSet:
     layout = products.labels.layout if products.labels else HardLabels(recipe, products).layout
     images = products.require_images(recipe)
     across = max(images.mosaic, recipe.relabel.within_tiles, recipe.relabel.shuffle_tiles)
-    return ImageSet(recipe, layout, in_columns(images.open(), layout.model_info.classes, layout.columns), across)
+    by_algorithm = images.spec is not None and images.spec.settings.get("recover.algorithm", "default") != "default"
+    source = in_columns(images.open(), layout.model_info.classes, layout.columns)
+    return ImageSet(recipe, layout, source, across, enlarges_tiles=by_algorithm and across > 1)
 
 
 class DistilledImages(Dataset[tuple[Any, Any]]):
     def __init__(self, found: ImageSet, transform: Callable[[Image.Image], Any] | None, soft: bool) -> None:
         self._images, self._across = found.images, found.across
         self._channels = found.layout.model_info.preprocessing.channels
+        self._enlarged_size = found.layout.model_info.preprocessing.image_size if found.enlarges_tiles else None
         self._probabilities = _own_probabilities(found) if soft else None
         self.transform = transform
         self.classes = list(found.images.classes)
@@ -66,6 +71,8 @@ class DistilledImages(Dataset[tuple[Any, Any]]):
         row, column = divmod(place, self._across)
         tile = np.array_split(np.array_split(pixels, self._across)[row], self._across, axis=1)[column]
         image = Image.fromarray(tile[:, :, 0] if self._channels == 1 else tile)
+        if self._enlarged_size:
+            image = image.resize((self._enlarged_size,) * 2, Image.Resampling.BILINEAR)
         label = self.targets[index] if self._probabilities is None else self._probabilities[number, place].clone()
         return self.transform(image) if self.transform else image, label
 

@@ -9,6 +9,7 @@ from redistill.batches.views import labelled_images
 from redistill.errors import RedistillError, listed
 from redistill.jobs.batching import labeller_for
 from redistill.jobs.order import read_products
+from redistill.jobs.originals import ORIGINAL
 from redistill.jobs.teachers import TeacherDetails
 from redistill.labels.codecs import unpack_codec
 from redistill.labels.image_labels import read_image_labels
@@ -18,7 +19,7 @@ from redistill.recipe.schema import Recipe
 from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import say, size_text
 from redistill.runtime.context import Runtime
-from redistill.sources.class_list import open_set, read_class_list
+from redistill.sources.class_list import made_for, open_set, read_class_list
 from redistill.sources.folder import FolderSource
 from redistill.store.manifest import Manifest
 from redistill.store.report import REPORT, Report
@@ -66,7 +67,17 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Any]:
             folders = [name.split("/")[0] for name in manifest.files if "/" in name]
             class_list = read_class_list(folder)
             classes = class_list.names_of(set(folders)) if class_list else sorted(set(folders))
-            return {"images": len(folders), "classes": classes, "teacher": manifest.details.get("teacher")}
+            card = made_for(manifest) if "teacher" in manifest.spec.inputs else None
+            return {
+                "images": len(folders),
+                "classes": classes,
+                "teacher": card.model if card else manifest.details.get("teacher"),
+                "values": ORIGINAL if ORIGINAL in manifest.files else None,
+                "stored_bytes": manifest.details.get("stored_bytes"),
+                "student_lr": manifest.details.get("student_lr"),
+            }
+        case "experts":
+            return {"snapshots": len(manifest.files)}
         case "labels":
             layout, fitted = manifest.details_as(Layout, folder), unpack_codec(manifest.read_file(folder, CODEC))
             growing = sum(entry.bytes for name, entry in manifest.files.items() if name not in (CATALOG, CODEC))

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -121,15 +121,16 @@ def write_pack(path: Path, files: Iterable[tuple[str, bytes]]) -> None:
         add(LISTING, PackListing(files=entries).model_dump_json().encode())
 
 
-def portable_recipe(recipe: Recipe) -> Recipe:
+def portable_recipe(recipe: Recipe, paths: Collection[Any]) -> Recipe:
     """The recipe without paths. It trains the same student from the run folder alone."""
-    values = {key: without_paths(value) for key, value in recipe.flat().items() if key != "run_dir"}
+    values = {key: without_paths(value, paths) for key, value in recipe.flat().items() if key != "run_dir"}
     values |= {key: DEFAULTS[key] for key in (*PLACE_KEYS, *_OF_THE_MACHINE, *OF_THE_REAL_IMAGES)}
+    values["train.original"] = None if recipe.train.original is None else "auto"
     values["data.name"] = EMBEDDED if recipe.data.name == EMBEDDED else None
     return changed(recipe, values)
 
 
-def portable_manifest(manifest: Manifest) -> Manifest:
+def portable_manifest(manifest: Manifest, paths: Collection[Any]) -> Manifest:
     """A model's folder, or a plug-in's option, may be a path. Class names are left as they are."""
     details = dict(manifest.details)
     for key in details.keys() & {"teacher", "card"}:
@@ -137,14 +138,18 @@ def portable_manifest(manifest: Manifest) -> Manifest:
             details[key] = {**details[key], "model": without_paths(details[key]["model"])}
         else:
             details[key] = without_paths(details[key])
-    spec = manifest.spec.model_copy(update={"settings": without_paths(manifest.spec.settings)})
+    settings = {key: without_paths(value, paths) for key, value in manifest.spec.settings.items()}
+    spec = manifest.spec.model_copy(update={"settings": settings})
     return manifest.model_copy(update={"spec": spec, "details": details})
 
 
-def without_paths(value: Any) -> Any:
-    """Each path in a setting becomes `WITHHELD`. The names of published models stay."""
-    if isinstance(value, dict):
-        return {key: without_paths(member) for key, member in value.items()}
+def without_paths(value: Any, paths: Collection[Any] = ()) -> Any:
+    """Each path in a setting becomes `WITHHELD`. The names of published models stay.
+
+    `paths` are options that are known to be paths, though they may not look like one.
+    """
+    if isinstance(value, dict):  # Only an option can be one of `paths`, and options are members of a mapping.
+        return {key: WITHHELD if one in paths else without_paths(one, paths) for key, one in value.items()}
     if isinstance(value, list):
         return [without_paths(member) for member in value]
     if not isinstance(value, str) or value.startswith("timm/"):

@@ -15,7 +15,7 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.originals import ORIGINAL
 from redistill.labels.store import CATALOG
 from redistill.recipe.loading import to_yaml
-from redistill.recipe.stored import IMAGE_LABELS, SAVED_NAME
+from redistill.recipe.stored import IMAGE_LABELS, SAVED_NAME, STORED
 from redistill.runtime.console import notice, say, size_text
 from redistill.sources.cache import cache_folder
 from redistill.sources.class_list import CLASS_LIST, ClassList, made_for, with_class_names
@@ -104,21 +104,21 @@ def _pixels_only(found: DistilledSet, class_list: ClassList, folder: Path) -> Di
 
 def _files(found: DistilledSet, class_list: ClassList, card: str, scratch: Path) -> Iterator[tuple[str, bytes]]:
     def bytes_of(manifest: Manifest) -> bytes:
-        portable_manifest(manifest).write(scratch / MANIFEST)
+        portable_manifest(manifest, found.file_options.values()).write(scratch / MANIFEST)
         return (scratch / MANIFEST).read_bytes()
 
     images, labels = found.images, found.labels
     pictures.save(pictures.first_classes(images), scratch / PICTURE)
     yield CARD, card.encode(errors="replace")
     yield PICTURE, (scratch / PICTURE).read_bytes()
-    yield SAVED_NAME, to_yaml(portable_recipe(found.recipe)).encode()
+    yield SAVED_NAME, to_yaml(portable_recipe(found.recipe, found.file_options.values())).encode()
 
     for name in images.names:
         yield f"images/{name}", (images.root / name).read_bytes()
     if found.image_labels:
         yield f"images/{IMAGE_LABELS}", found.image_labels.pack()
-    if found.original:
-        yield f"images/{ORIGINAL}", found.original.read_bytes()
+    for file in found.tensor_files:
+        yield f"images/{STORED if file.name == STORED else ORIGINAL}", file.read_bytes()
     has_own_list = made_for(found.images_manifest) == found.layout.model_info
     if manifest := found.images_manifest:
         # A second teacher may have given the student other classes and preprocessing than the images were made for.

@@ -124,7 +124,7 @@ def _check_recipe(archive: ZipFile, source: str) -> None:
             raise RedistillError(
                 f"the recipe of {source} cannot be used. If it is newer, upgrade redistill. {error}"
             ) from None
-    if keys := [key for key in PLACE_KEYS if values[key] != DEFAULTS[key]]:
+    if keys := [key for key in PLACE_KEYS if values[key] not in (DEFAULTS[key], None)]:
         raise RedistillError(
             f"the recipe of {source} sets {listed(keys)}, which no pack does. Ask its author to run `redistill pack`."
         )
