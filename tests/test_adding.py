@@ -131,6 +131,7 @@ def test_a_run_among_its_photos_at_another_size_grows_again_and_tells_of_real_im
     feb = photos(tmp_path / "feb", NEW)
     assert "new classes: ant" in cli("add", "real", feb, "--out", "feb/run", "--set", *from_noise)
     assert "recover.ipc is 2" in refused("run", "--run-dir", "feb/run", "--overwrite", "--set", "recover.ipc=2")
+    assert "no unclamped" in refused("run", "--run-dir", "feb/run", "--overwrite", "--set", "recover.format=float")
 
     printed = cli("add", "feb/run", feb, "--out", "more")
     assert "refreshed with the new photos: ant" in printed and redistill.dataset("more").classes == [*OLD, *NEW]
@@ -147,3 +148,16 @@ def test_colour_is_lost_only_if_the_command_asks(cli, refused, config, tmp_path)
     assert "data.channels=1" in refused(*command) and not Path("more").exists()
     cli(*command, "--set", "data.channels=1")
     assert redistill.dataset("more")[-1][0].mode == "L"
+
+
+def test_a_given_teacher_tells_which_of_its_classes_the_new_photos_show(config, data, finished):
+    """Its class 1 is not the old set's `01, old`, though `01` is one of that name's words."""
+    names = ["01, old", "1", "cat"]
+    for place, name, of_data in [("old", names[0], "ant"), ("old", "cat", "cat"), ("new", "01", "bee")]:
+        shutil.copytree(data / "train" / of_data, Path(place, name))
+    settings = {"teacher.weights": str(finished / "teacher/model.safetensors"), "teacher.classes": names}
+    settings |= {"data.train": "old", "data.val": None, "recover.method": "random", "relabel.epochs": 1}
+    redistill.run(config, "run", settings)
+    report = redistill.add("run", "new", out="more")
+    assert report.classes == names and report.growth.new.classes == ["1"] and report.labels == "stored"
+    assert images_of(Path("more"), names[0]) == images_of(Path("run"), names[0])

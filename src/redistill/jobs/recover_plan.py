@@ -101,7 +101,8 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
 
     copies: dict[str, Path] = {}
     if memory := inputs.split.memory:
-        memory.require_like(settings.ipc, max(mosaic.across, recipe.relabel.within_tiles, recipe.relabel.shuffle_tiles))
+        across = max(mosaic.across, recipe.relabel.within_tiles, recipe.relabel.shuffle_tiles)
+        memory.require_like(settings.ipc, across, recipe.keeps_values)
         for index, name in kept.items():
             new_names = file_names(settings, folders, GroupKey((index,), range(settings.ipc)))
             copies |= dict(zip(new_names, memory.files_of(name), strict=True))

@@ -62,8 +62,13 @@ class Memory:
         own = (self.images.targets == self.classes.index(name)).nonzero().flatten().tolist()
         return [Path(self.images.path(position)) for position in own]
 
-    def require_like(self, ipc: int, across: int) -> None:
-        """Refuse new images of another number or tiling than the earlier ones, which cannot be made again."""
+    def require_like(self, ipc: int, across: int, keeps_values: bool) -> None:
+        """Refuse new images of another number, tiling or kind than the earlier ones, which cannot be made again."""
+        if keeps_values:
+            raise RedistillError(
+                f"this run keeps an earlier run's image files, in {self.folder}, and those have no unclamped or "
+                "whitened values. Leave out recover.format=float and data.whiten."
+            )
         for key, asked, kept in (("ipc", ipc, len(self.images) // len(self.classes)), ("mosaic", across, self.across)):
             if asked != kept:
                 raise RedistillError(
