@@ -151,10 +151,10 @@ def test_colour_is_lost_only_if_the_command_asks(cli, refused, config, tmp_path)
 
 
 def test_a_given_teacher_tells_which_of_its_classes_the_new_photos_show(config, data, finished):
-    """Its class 1 is not the old set's `01, old`, though `01` is one of that name's words."""
+    """`01` is the teacher's class `1`, and not the old set's `01, old`."""
     names = ["01, old", "1", "cat"]
     for place, name, of_data in [("old", names[0], "ant"), ("old", "cat", "cat"), ("new", "01", "bee")]:
-        shutil.copytree(data / "train" / of_data, Path(place, name))
+        shutil.copytree(data / "val" / of_data, Path(place, name))
     settings = {"teacher.weights": str(finished / "teacher/model.safetensors"), "teacher.classes": names}
     settings |= {"data.train": "old", "data.val": None, "recover.method": "random", "relabel.epochs": 1}
     redistill.run(config, "run", settings)
