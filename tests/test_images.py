@@ -143,10 +143,16 @@ def with_hot_pixel(values):
     return values
 
 
+def with_white_text(values):
+    values[0] = 65535
+    return values
+
+
 DEEP_FILES = {
     "8 bits": lambda grey: by_pillow(grey, "png"),
     "10 bits": lambda grey: by_pillow(grey.astype(np.uint16) * 4, "png"),
     "12 bits and a hot pixel": lambda grey: by_pillow(with_hot_pixel(grey.astype(np.uint16) * 16)),
+    "10 bits and white text": lambda grey: by_pillow(with_white_text(grey.astype(np.uint16) * 4)),
     "16 bits": lambda grey: by_pillow(grey.astype(np.uint16) * 257),
     "far from zero": lambda grey: by_pillow(grey.astype(np.uint16) * 2 + 32000),
     "signed": lambda grey: by_pillow(grey.astype(np.int32) * 8 - 1000),
@@ -168,7 +174,7 @@ def test_any_bit_depth_gives_the_8_bit_pixels_under_one_window(kind):
     window = image_rules.choose_range(source).value
     assert (window is None) == (kind == "8 bits")
     found = np.stack(list(source.decoded_as(Decoding(range=window or (0, 15))).read(np.arange(2), 1)))
-    np.testing.assert_allclose(found[:, 1:, :, 0], np.stack([ramp, ramp // 16])[:, 1:], atol=1)
+    np.testing.assert_array_equal(found[:, 1:, :, 0], np.stack([ramp, ramp // 16])[:, 1:])
 
 
 def test_tiffs_with_further_bands_or_pages_are_refused_with_their_number():
@@ -314,5 +320,5 @@ def test_add_keeps_the_range_and_stops_mirroring_for_a_mirrored_class(cli, refus
     old = redistill.run(write_recipe(Path("quick.yaml"), QUICK | changes), "run")
     assert "data.range=" in refused("add", "run", "brighter", "--out", "more") and not Path("more").exists()
     new = redistill.add("run", "new", out="more")
-    assert (old.mirror, new.mirror) == (True, False) and new.range == old.range == (0, 1023)
+    assert (old.mirror, new.mirror) == (True, False) and new.range == old.range == (80, 1020)
     assert not load_recipe("more/recipe.yaml", "more").settings("relabel")["relabel.flip"]

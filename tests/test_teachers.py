@@ -17,12 +17,14 @@ from torch import nn
 
 import redistill
 from redistill import RedistillError
+from redistill.jobs.order import read_products
 from redistill.jobs.scoring import better_order, require_above_chance
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Labeller
 from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
 from redistill.models.weights import fetch_state, known_of, published, read_state, validation_transform
+from redistill.recipe.loading import load_recipe
 
 HUB_TEACHER = {"teacher.model": "timm/resnet18.a1_in1k", "teacher.weights": "pretrained"}
 WRAPPERS = {
@@ -75,6 +77,16 @@ def test_a_pickled_object_is_refused_and_never_executed(refused, config, tmp_pat
     torch.save(content, "whole.pt")
     assert "state_dict()" in refused("run", "--config", config, "--set", "teacher.weights=whole.pt")
     assert not (tmp_path / "executed").exists()
+
+
+def test_one_logit_stands_for_two_classes(tmp_path):
+    sigmoid = build_model("convnet", 1, 3, 16).eval()
+    torch.save(sigmoid.state_dict(), "one.pt")
+    changes = {"data.train": make_images(tmp_path / "two", 2, classes=["no", "yes"]), "teacher.weights": "one.pt"}
+    teacher = read_products(load_recipe("custom", "run", changes), "recover").teacher
+    images = torch.randn(4, 3, 16, 16)
+    assert teacher.model_info.classes.names == ("no", "yes")
+    torch.testing.assert_close(teacher.load()[0].eval()(images), torch.cat([torch.zeros(4, 1), sigmoid(images)], 1))
 
 
 def test_weights_that_do_not_fit_name_the_tensor_and_the_likely_model(refused, config):

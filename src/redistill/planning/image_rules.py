@@ -16,6 +16,7 @@ _HEADERS = 250  # Enough to show the shapes and bit depths of a set.
 _LONG = 1.9  # Times the short side. 16:9 is 1.78.
 _MANY = 0.25
 _VALUES_AN_IMAGE = 4096
+_MARKS = (-32768, 65535)  # The ends of 16 bits, which padding and burnt-in text may take in any number of pixels.
 _ONE_HANDED = 0.3  # Fashion-MNIST, in which three classes of ten face one way, has 0.15.
 
 
@@ -57,24 +58,19 @@ def choose_range(source: Source) -> Choice:
     """One window for the whole set, from the darkest value to the brightest, but for far outliers."""
     if not has_deep_images(source):
         return Choice(None, "the images have 8 bits")
-    random, found, extremes = np.random.RandomState(0), [], []
+    random, found = np.random.RandomState(0), []
     for image in source.deep_values(source.spread(SAMPLED_IMAGES)):
-        # The ends of 16 bits mark hot pixels, padding and burnt-in text.
-        if (values := image[np.isfinite(image) & (image != 65535) & (image > -32768)]).size:
-            found.append(values[random.randint(values.size, size=_VALUES_AN_IMAGE)])
-            extremes += [values.min(), values.max()]
-    if not found:
-        return Choice(None, "the images are white")
-    values = np.concatenate([*found, extremes], dtype=np.float64)
-    low, high = np.quantile(values, [0.001, 0.999])
-    if high > low:
-        values = values[(values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low))]
+        if (finite := image[np.isfinite(image)]).size:
+            found += [finite[random.randint(finite.size, size=_VALUES_AN_IMAGE)], [finite.min(), finite.max()]]
+    values = np.concatenate(found or [[0]], dtype=np.float64)
+    if len(usual := values[~np.isin(values, _MARKS)]):
+        low, high = np.quantile(usual, [0.001, 0.999])
+        reach = 2 * (high - low) or np.inf
+        values = values[(values >= low - reach) & (values <= high + reach)]
     black, white = (float(f"{value:.7g}") for value in (values.min(), values.max()))
-    reason = f"the images have more than 8 bits, and values from {black:g} to {white:g}"
-    for full in (2**bits - 1 for bits in (1, *range(8, 17))):
-        if 0 <= black <= white <= full and white - black >= 0.75 * full:
-            return Choice([0, full], reason)
-    return Choice([black, white] if black < white else None, reason)
+    if black == white:
+        return Choice(None, "the images have one value")
+    return Choice([black, white], "the images have more than 8 bits, and their values lie in that range")
 
 
 def choose_mirror(source: Source) -> Choice:
