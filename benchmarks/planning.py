@@ -19,6 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
+import torch._dynamo  # noqa: F401 (planning imports it to try a model, and imports are not timed)
 from PIL import Image
 
 from redistill.pipeline import plan_command
