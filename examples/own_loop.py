@@ -15,6 +15,7 @@ train = redistill.dataset(sys.argv[1], transform=transforms.Compose(augment + to
 val = datasets.ImageFolder(
     sys.argv[2], transforms.Compose([transforms.Resize(48), transforms.CenterCrop(48), *to_tensor])
 )
+val.target_transform = lambda target: train.classes.index(val.classes[target])  # The set has its own order.
 epochs = int(sys.argv[3]) if len(sys.argv) > 3 else 150
 
 blocks = [

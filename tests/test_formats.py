@@ -56,7 +56,7 @@ def test_a_stored_run_or_pack_of_best_takes_more_classes(cli, tmp_path, stored):
     shutil.copytree(ROOT / "tests/samples/best-v2", tmp_path, dirs_exist_ok=True)
     cli("add", stored, make_images(tmp_path / "new", 4, ["dog"], (8, 8)), "--out", "more")
     assert json.loads((tmp_path / "more/student/report.json").read_text())["classes"] == ["ant", "bee", "cat", "dog"]
-    assert yaml.safe_load((tmp_path / "more/recipe.yaml").read_text())["recover"]["loss"] == "pool_probe"
+    assert yaml.safe_load((tmp_path / "more/recipe.yaml").read_text())["recover"]["algorithm"] == "default"
     old, kept = (pixels_of(sorted(tmp_path.glob(f"{run}/images/[a-c]*/*.png")), PLAIN) for run in ("run", "more"))
     assert old.equal(kept)
 

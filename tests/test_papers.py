@@ -112,8 +112,8 @@ def test_mtt_keeps_no_activations_of_its_unrolled_steps(real):
 def test_dance(real):
     redistill.register_augmentation("idc-matching")(lambda images, generator: images)
     stage, start, photos, handed = begun("dance", real, mosaic=2)
-    asked, expert = [], stage.group.expert
-    stage.group.expert = lambda *arguments: asked.append(arguments) or expert(*arguments)
+    asked, mixed = [], stage.group.between
+    stage.group.between = lambda *arguments: asked.append(arguments) or mixed(*arguments)
     stage.step(0)
     between, trained = handed[-1], copy.deepcopy(handed[-1])
     (first, _, last), share = stage.group.experts[0], asked[0][2]

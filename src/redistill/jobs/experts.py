@@ -33,7 +33,7 @@ from redistill.store.checkpoints import load_checkpoint
 from redistill.store.files import digest_of_json, pack_tensors
 from redistill.store.manifest import MANIFEST, FileEntry, Spec, read_manifest
 from redistill.training.augmentations import AUGMENTATIONS
-from redistill.training.changing import changed_batches
+from redistill.training.changing import Chosen, changed_batches
 from redistill.training.learner import Learner
 from redistill.training.validation import Validation
 
@@ -97,7 +97,7 @@ class ExpertsJob(Job):
                 steps,
                 runtime,
                 whiten,
-                settings,
+                _augmentation(recipe),
                 seed,
             ),
             Validation(val, info.preprocessing, recipe.data.val_crop, 0, runtime, whiten=whiten) if val else None,
@@ -120,6 +120,13 @@ class ExpertsJob(Job):
             say(f"expert {run + 1}: top-1 {top1:.2f} % on {training.scores.val_images:,} validation images")
 
 
+def _augmentation(recipe: Recipe) -> Chosen:
+    name, student, mirror = recipe.experts.augmentation, recipe.student, bool(recipe.data.mirror)
+    if name != "auto" or student.options == "auto":
+        return student.augmentation if name == "auto" else name, {}, mirror
+    return student.augmentation, student.options, mirror
+
+
 def _model_info(recipe: Recipe, inputs: Products) -> ModelInfo:
     info, student = recover_plan.teacher_and_model_info(recipe, inputs)[1], recipe.student
     sized = info.preprocessing.model_copy(update={"image_size": student.image_size or info.preprocessing.image_size})
@@ -131,8 +138,9 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     identities = inputs.split.train_inputs("training experts", recipe.seed_of("experts"))
     identities["model of recover.student"] = f"{info.model} at {info.preprocessing.image_size} px"
     identities["class names and preprocessing"] = digest_of_json([info.classes.names, info.preprocessing.model_dump()])
-    identities |= model_code(info.model) | AUGMENTATIONS[recipe.experts.augmentation].code
+    identities |= model_code(info.model) | AUGMENTATIONS[_augmentation(recipe)[0]].code
     settings = recipe.stage_settings("experts", "data.skip_unreadable", without=("experts.val_every",))
+    identities["augmentation"] = digest_of_json(_augmentation(recipe))
     return Spec(kind="experts", settings=settings, inputs=identities)
 
 

@@ -46,7 +46,7 @@ class Products:
         if self.teacher is None and recipe.teacher.model == NO_TEACHER:
             raise RedistillError(
                 f"teacher.model is {NO_TEACHER}, but recover.method {recipe.recover.method} with train.labels "
-                f"{recipe.train.labels} needs a teacher. Name one, or choose best and hard labels."
+                f"{recipe.train.labels} needs a teacher. Name one, or choose hard labels and a method that needs none."
             )
         if self.teacher is None:
             raise _missing(recipe, "squeeze", "teacher", "`redistill run`")

@@ -122,6 +122,7 @@ class RecoverJob(Job):
             self.pass_size(runtime),
             runtime if any(needs.has_parts for needs in self.needs) else runtime.without_fp16(),
             recipe.student,
+            bool(recipe.data.mirror),
             experts.load(runtime.device) if experts else None,
             stored.rows if stored else None,
             self.teacher is not None and self.teacher.is_pretrained,

@@ -23,6 +23,7 @@ from redistill.models.frozen import head_of
 from redistill.models.info import ModelInfo
 from redistill.models.registry import model_code, try_model
 from redistill.models.whitening import Whitening
+from redistill.recipe import schema
 from redistill.recipe.schema import NO_TEACHER, Augmentation, Network, Recipe, Supervised
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
@@ -158,9 +159,11 @@ def shape_of(model_info: ModelInfo) -> tuple[int, int, int]:
 def epochs_of(settings: Supervised, images: int) -> int:
     if settings.epochs != "auto":
         return settings.epochs
-    if getattr(settings, "freeze", False):
+    if not isinstance(settings, schema.Squeeze):
+        return int(np.clip(80_000 // images, 3, 50))
+    if settings.freeze:
         return int(np.clip(200_000 // images, 10, 300))
-    if getattr(settings, "init", None):
+    if settings.init:
         return int(np.clip(5_000 // images, 3, 30))
     return int(np.clip(200_000 // images, 10, 100))
 

@@ -137,11 +137,12 @@ class FreshViews(LabelSource):
         return in_columns(images, self.layout.model_info.classes, self.layout.columns)
 
     def _augmented(self, views: Views, steps: range, runtime: Runtime) -> Generator[Batch, None, None]:
-        seed = self._recipe.seed_of("train")
+        train, seed = self._recipe.train, self._recipe.seed_of("train")
         keys = replay_keys(steps, self.epochs, self.layout.batches, seed)
         render = self._renderer_of_values(runtime.device)
         whiten = self.whitening.to(runtime.device) if self.whitening and self.whitens and not render else None
-        return changed_batches(views, keys, steps, runtime, whiten, self._recipe.train, seed, render)
+        augmentation = train.augmentation, train.options, bool(self._recipe.data.mirror)
+        return changed_batches(views, keys, steps, runtime, whiten, augmentation, seed, render)
 
     def _renderer_of_values(self, device: torch.device) -> Callable[[Plan, int], torch.Tensor] | None:
         """Draws views of the set's own values, which the image files clip and round."""

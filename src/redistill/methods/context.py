@@ -109,6 +109,8 @@ class RecoverContext:
     """Of a full pass."""
     runtime: Runtime
     student: Student = field(default_factory=lambda: Student(model="convnet", augmentation="none"))
+    mirror: bool = True
+    """Whether a mirrored image keeps its class."""
     experts: Sequence[Sequence[State]] | None = None
     stored_features: Callable[[np.ndarray], torch.Tensor] | None = None
     """Gives the first teacher's features of the real images of these numbers, if it keeps them."""

@@ -33,14 +33,15 @@ class Dance(nn.Module):
     def step(self) -> dict[str, torch.Tensor]:
         group = self.group
         expert = group.experts[int(torch.randint(len(group.experts), ()))]
-        between, trained = group.expert(expert[0], expert[-1], torch.rand(()).item()), group.expert(expert[-1])
+        between = group.expert(group.between(expert[0], expert[-1], torch.rand(()).item()))
+        trained = group.expert(expert[-1])
         distances, entropies = [], []
         for number, index in enumerate(group.classes):
             real, own = group.augment(group.real(index, self.real_images), self.of_class(number), name="idc-matching")
             distance = (group.mean_features(between, own) - group.mean_features(between, real)).square().sum()
             distances.append(self.descend(distance))
         for number, index in enumerate(group.classes):
-            own = group.augment(self.of_class(number), name="idc-matching", shared=True)
+            own = group.augment(self.of_class(number), name="idc-matching", seed=int(torch.randint(2**62, ())))
             entropies.append(self.descend(-trained(own).log_softmax(1)[:, index].mean()))
         self.pixels.data.clamp_(0, 1)
         return {"distance": torch.stack(distances).mean(), "cross_entropy": torch.stack(entropies).mean()}

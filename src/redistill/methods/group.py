@@ -17,6 +17,7 @@ from redistill.methods.networks import embed, new_network
 from redistill.methods.real_images import resized
 from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
+from redistill.recipe.schema import Student
 from redistill.training.augmentations import augmentation_of
 
 _IMAGES_FOR_THE_MEAN = 1000
@@ -124,25 +125,38 @@ class Group:
         return self.context.experts
 
     @property
+    def real_classes(self) -> list[int]:
+        """All those that have real images, in this group or not."""
+        return self.context.real.classes
+
+    @property
+    def student(self) -> Student:
+        """`recover.student`."""
+        return self.context.student
+
+    @property
     def student_size(self) -> int:
         """The side at which `recover.student` sees images."""
-        size = self.context.student.image_size
+        size = self.student.image_size
         return size if isinstance(size, int) else self.view_size
 
     def network(self, name: str | None = None) -> nn.Module:
         """A new, untrained network on the device: `recover.student`'s, or that of any model name."""
-        name, runtime = name or self.context.student.model, self.context.runtime
+        name, runtime = name or self.student.model, self.context.runtime
         return new_network(name, self.class_count, self.shape[1], self.student_size, runtime.without_fp16())
 
-    def expert(self, weights: State, towards: State | None = None, share: float = 0.0) -> nn.Module:
-        """`network()`, frozen and in eval mode, with a snapshot's weights, or moved that share towards another's."""
-        if towards is not None:
-            weights = {
-                key: one.lerp(towards[key], share) if one.is_floating_point() else one for key, one in weights.items()
-            }
+    def expert(self, weights: State) -> nn.Module:
+        """`network()` with these weights, frozen and in eval mode."""
         network = self.network()
         network.load_state_dict(weights)
         return frozen(network)
+
+    @staticmethod
+    def between(one: State, other: State, share: float) -> State:
+        """The weights that lie that share of the way from `one` to the `other`."""
+        return {
+            key: value.lerp(other[key], share) if value.is_floating_point() else value for key, value in one.items()
+        }
 
     embed = staticmethod(embed)
 
@@ -158,16 +172,16 @@ class Group:
         """A view [classes, images of a class, …] of a tensor that has a row for each of the group's images."""
         return rows.unflatten(0, (-1, len(self.classes))).transpose(0, 1)
 
-    def augment(self, *batches: torch.Tensor, name: str | None = None, shared: bool = False) -> Any:
+    def augment(self, *batches: torch.Tensor, name: str | None = None, seed: int | None = None) -> Any:
         """`recover.student`'s augmentation, or the named one, at that student's size. It is differentiable.
 
         Several batches give a tuple, and all their images get one and the same draw. A lone batch gives a tensor, and
-        each of its images gets a draw of its own, as in training, unless `shared`.
+        each of its images gets a draw of its own, as in training. With a `seed`, every image gets that seed's draw.
         """
-        student, seed = self.context.student, int(torch.randint(2**62, (), generator=self._draws))
-        options = {} if name or student.options == "auto" else student.options
-        mirror = bool(self.context.preprocessing.mirror)
-        augment = augmentation_of(name or student.augmentation, options, mirror, shared or len(batches) > 1)
+        options = {} if name or self.student.options == "auto" else self.student.options
+        shared = len(batches) > 1 or seed is not None
+        augment = augmentation_of(name or self.student.augmentation, options, self.context.mirror, shared)
+        seed = int(torch.randint(2**62, (), generator=self._draws)) if seed is None else seed
         generator = torch.Generator(self.generator.device)
         changed = [augment(resized(batch, self.student_size), generator.manual_seed(seed)) for batch in batches]
         return changed[0] if len(batches) == 1 else tuple(changed)

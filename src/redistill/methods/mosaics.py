@@ -8,6 +8,7 @@ from redistill.errors import RedistillError
 from redistill.recipe.schema import Recover
 
 _SMALLEST_TILE = 56
+_SMALLEST_LEARNT_TILE = 14
 
 
 class Mosaic(NamedTuple):
@@ -19,6 +20,8 @@ class Mosaic(NamedTuple):
     @staticmethod
     def of(settings: Recover, teacher_size: int) -> "Mosaic":
         image_size = settings.image_size or teacher_size
+        if settings.mosaic == "auto" and settings.algorithm != "default":
+            return Mosaic(image_size, 2 if image_size % 2 == 0 and image_size >= 2 * _SMALLEST_LEARNT_TILE else 1)
         if settings.mosaic == "auto":
             most = image_size // max(_SMALLEST_TILE, teacher_size // 2)
             return Mosaic(

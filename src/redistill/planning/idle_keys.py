@@ -110,7 +110,7 @@ def _of_data(plan: RunPlan) -> Idle:
     if data.name is None or (data.train and data.val):
         yield "no named data set is read", ["data.root", "data.download"]
     if data.val is not None and not data.always_hold_out:
-        yield "data.val is set", ["data.holdout", "data.split_seed"]
+        yield "data.val is set", ["data.holdout", "data.split_seed", "data.group_column"]
     if data.val is None and data.name is None:
         yield "data.val is not set", ["data.always_hold_out"]
     of_tables = ["data.image_column", "data.label_column", "data.max_unpack_gb"]

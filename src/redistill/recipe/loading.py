@@ -227,9 +227,12 @@ def _implied(given: Layer, under: Layer) -> Layer:
             )
         parts = METHODS.get(name, {})
         implied |= {f"recover.{key}": Entry(value, method.origin) for key, value in parts.items()}
-        implied |= {f"experts.{key}": Entry(value, method.origin) for key, value in EXPERTS.get(name, {}).items()}
+        if name != under.get("recover.method", Entry(None, "")).value:
+            implied |= {f"experts.{key}": Entry(value, method.origin) for key, value in EXPERTS.get(name, {}).items()}
         if parts.get("curriculum", "none") != "none" and under.get("recover.crop_scale", method).value in _BLANK:
             implied["recover.crop_scale"] = Entry(DEFAULTS["recover.crop_scale"], method.origin)
+    if part := given.get("recover.loss") or given.get("recover.canvas"):  # Only the default algorithm has those.
+        implied["recover.algorithm"] = Entry(DEFAULTS["recover.algorithm"], part.origin)
     if (levels := given.get("recover.levels")) and str(levels.value) != "1":
         implied["recover.canvas"] = Entry("levels", levels.origin)
     if seed := given.get("seed"):

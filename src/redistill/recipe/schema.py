@@ -133,7 +133,7 @@ class Teacher(Section):
 
     model: Text = "convnet"
     """`convnet`, `conv3`, `resnet18_small`, a torchvision name, `timm/NAME`, `hf/OWNER/NAME`, or a registered model.
-    With `none` there is no teacher, and `coreset` and `best` choose by an untrained network's features."""
+    With `none` there is no teacher, and `coreset` chooses by an untrained network's features."""
     weights: Text | None = None
     """A file, `pretrained` (for torchvision, its first weights), or a torchvision name such as `IMAGENET1K_V2`.
     With null, squeeze trains the teacher."""
@@ -223,7 +223,7 @@ class Supervised(Augmentation, Optimisation):
 
     epochs: Count | Auto = "auto"
     """auto aims at 200,000 views (10 to 100 epochs), or at 5,000 when fine-tuning (3 to 30), or at 200,000
-    with `freeze` (10 to 300)."""
+    with `freeze` (10 to 300). For an expert, it aims at 80,000 (3 to 50)."""
     balance: bool = True
     """Show every class equally often, however many images it has."""
     label_smoothing: Fraction = 0.0
@@ -261,8 +261,8 @@ class Experts(Supervised):
     """How many experts are trained, each from first weights of its own."""
     snapshots: Annotated[int, Field(ge=2, le=1000)] = 11
     """The weights that are kept of each run, evenly spaced from its first to its last."""
-    augmentation: PartName = "none"
-    """What changes a view after its crop and mix, as `train.augmentation` does."""
+    augmentation: PartName = "auto"
+    """What changes a view after its crop, as `train.augmentation` does. auto is `recover.student`'s."""
 
 
 class Student(Section):
@@ -286,7 +286,7 @@ class Recover(Section):
     of those beside it to vary the method."""
     algorithm: PartName = "default"
     """What takes each step. `default` is SRe2L's loop, in which Adam moves `canvas` against `loss`. The others are
-    `best`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms."""
+    `best`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms. Setting `loss` or `canvas` chooses the default."""
     student: Student | Auto = "auto"
     """The `model`, `augmentation`, augmentation's `options` and `image_size` that an algorithm makes the images for,
     as in `recover.student.model=conv3`. auto copies them from `train` when recover first runs."""
@@ -296,7 +296,8 @@ class Recover(Section):
     """The side of the saved images; by default the teacher's."""
     mosaic: Tiles | Auto = 1
     """Each saved image holds f × f tiles, which are made as separate images. Relabel then crops inside a tile. auto
-    is the most that leave a tile 56 px, and half of the teacher's side."""
+    is the most that leave a tile 56 px, and half of the teacher's side. With an `algorithm` other than the default,
+    auto is 2 for an even side of 28 px or more."""
     ipc_start: Index | None = None
     """Make only each class's images from this number up to `ipc`, so that several jobs can share a folder."""
     classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None

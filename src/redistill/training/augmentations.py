@@ -91,6 +91,16 @@ def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     return _cutout(_shift(_colour(images, draws), draws), draws)
 
 
+@register_augmentation("crop")
+def crop(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """A random resized crop of half to all of the area, and a flip."""
+    area, aspect, x, y = draws.uniform(4, images)
+    area, aspect = (1 + area) / 2, (4 / 3) ** (2 * aspect - 1)
+    width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
+    matrix = [width, 0 * x, (1 - width) * (2 * x - 1), 0 * x, height, (1 - height) * (2 * y - 1)]
+    return _warped(_flip(images, draws), matrix, "border")
+
+
 Change = Callable[[torch.Tensor, Draws], torch.Tensor]
 
 
@@ -133,10 +143,10 @@ def _rotate(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     return _warped(images, [angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle])
 
 
-def _warped(images: torch.Tensor, matrix: list[torch.Tensor]) -> torch.Tensor:
+def _warped(images: torch.Tensor, matrix: list[torch.Tensor], outside: str = "zeros") -> torch.Tensor:
     maps = torch.stack(matrix, 1).view(-1, 2, 3)
     grid = F.affine_grid(maps, [len(maps), *images.shape[1:]], align_corners=False)
-    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
+    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), padding_mode=outside, align_corners=False)
 
 
 _PHASES = 4

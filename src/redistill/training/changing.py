@@ -1,8 +1,9 @@
 """Streams batches whose views are changed after they are drawn: whitened, replaced by float values, or augmented."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from redistill.batches.stream import stream
 from redistill.batches.views import Batch, Views
 from redistill.fetcher import BatchKey
 from redistill.labels.plan import Plan
-from redistill.recipe.schema import Experts, Train
 from redistill.runtime.context import Runtime
 from redistill.training.augmentations import AUGMENTATIONS, augmentation_of
+
+Chosen = tuple[str, Mapping[str, Any], bool]
+"""An augmentation's name and options, and whether it may mirror."""
 
 
 def changed_batches(
@@ -23,13 +26,12 @@ def changed_batches(
     steps: range,
     runtime: Runtime,
     whiten: Callable[[torch.Tensor], torch.Tensor] | None = None,
-    settings: Train | Experts | None = None,
+    augmentation: Chosen = ("none", {}, False),
     seed: int = 0,
     render: Callable[[Plan, int], torch.Tensor] | None = None,
 ) -> Generator[Batch, None, None]:
-    """`settings` names the augmentation, which comes last. `render` draws a plan's first so many views anew."""
-    name = settings.augmentation if settings else "none"
-    augment = augmentation_of(name, getattr(settings, "options", {}), bool(views.preprocessing.mirror))
+    """`render` draws a plan's first so many views anew."""
+    name, augment = augmentation[0], augmentation_of(*augmentation)
     generator = torch.Generator(runtime.device)
     views.mixes = not AUGMENTATIONS[name].needs
     with closing(stream(views, keys, runtime)) as batches:
