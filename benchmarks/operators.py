@@ -43,6 +43,7 @@ from redistill.methods.grouping import GroupKey
 from redistill.models.frozen import Labeller
 from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
+from redistill.models.whitening import Space
 from redistill.pipeline import execute, plan_command
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import RuntimeSettings
@@ -140,9 +141,8 @@ def network_rows() -> list[dict]:
         return build_model("resnet18", CLASSES, 3, 224)
 
     def recover(keys: list[GroupKey]) -> Callable[[], object]:
-        context = RecoverContext(RECIPE.recover, 0, [network], IMAGENET, CLASSES, None, 100, runtime)
-        groups = [Group(key, context) for key in keys]
-        return recover_step(groups, torch.cat([torch.empty(group.shape) for group in groups]))
+        context = RecoverContext(RECIPE.recover, 0, [network], Space(IMAGENET, CPU), CLASSES, None, 100, runtime)
+        return recover_step(Group(keys[0], context, keys[1:]))
 
     # Converting a module's layout in place does not work on tensors without values, and changes no count.
     with FakeTensorMode(allow_non_fake_inputs=True), ExitStack() as stack:

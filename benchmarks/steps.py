@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
@@ -20,31 +20,28 @@ from redistill.batches.stream import stream
 from redistill.batches.views import Batch, labelled_images, stored_views
 from redistill.cli.main import main
 from redistill.fetcher import BatchKey
-from redistill.jobs.batching import labeller_for, planned_views
-from redistill.jobs.relabel import write_shard
+from redistill.jobs.batching import planned_views
 from redistill.labels.codecs import unpack_codec
 from redistill.labels.store import CODEC, LabelStore
 from redistill.labels.writing import LabelWriter
-from redistill.methods import schedules
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
-from redistill.methods.parts import Canvas, Objective, starting_images
-from redistill.methods.views import draw_views
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import example_for, frozen, place
 from redistill.models.registry import build_model
 from redistill.models.stem import speed_up_stem
+from redistill.models.whitening import Space
 from redistill.pipeline import plan_command
+from redistill.recipe import schema
 from redistill.recipe.loading import load_recipe
-from redistill.recipe.schema import Train
 from redistill.runtime import hardware
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.context import Runtime
-from redistill.runtime.metrics import Monitor, metrics_file, read_rows
-from redistill.training import steps as driver
+from redistill.runtime.metrics import metrics_file, read_rows
+from redistill.stages.recover import Recover
+from redistill.stages.train import Train
 from redistill.training.learner import Learner, forward
-from redistill.training.losses import student_loss
 
 RECIPE = "imagenet1k-sre2l"
 BATCHES_AN_EPOCH = 2
@@ -70,33 +67,15 @@ def quietly() -> Iterator[StringIO]:
         yield printed
 
 
-def recover_step(groups: list[Group], start: torch.Tensor) -> Step:
-    """The body of the loop in stages/recover.py, one step a call. `Bench.command` times the loop itself."""
-    settings, scaler, numbers = groups[0].settings, groups[0].context.runtime.scaler(), count()
-    canvas, objective = Canvas(start, groups), Objective(groups)
-    optimizer = torch.optim.Adam(canvas.parameters(), betas=(0.5, 0.9), fused=True)
-
-    def take() -> None:
-        step = driver.Step(next(numbers) % settings.iterations, optimizer, scaler)
-        groups[0].begin_step(step.number)
-        step.backward(objective(draw_views(canvas(), groups, step.number)))
-        step.update(schedules.learning_rate(settings, step.number))
-        canvas.clamp_()
-
-    return take
+def recover_step(group: Group) -> Step:
+    """The stage's own step, one a call."""
+    stage, numbers = Recover(group), count()
+    return lambda: stage.step(next(numbers) % group.settings.iterations)
 
 
-def train_step(learner: Learner, settings: Train, next_batch: Callable[[], Batch]) -> Step:
-    """The same for stages/train.py."""
-    loss_of, scaler = student_loss(settings), learner.runtime.scaler()
-
-    def take() -> None:
-        step, batch = driver.Step(0, learner.optimizer, scaler), next_batch()
-        for part in learner.micro_batches(batch):
-            step.backward(learner.share_of_mean(loss_of(learner(part.images), part), batch))
-        step.update(settings.lr)
-
-    return take
+def train_step(learner: Learner, settings: schema.Train, next_batch: Callable[[], Batch]) -> Step:
+    stage = Train(learner, settings, 1, 1)
+    return lambda: stage.step(0, next_batch())
 
 
 class Bench:
@@ -173,17 +152,18 @@ class Bench:
 
     def recover(self) -> dict[str, Step]:
         rows, side = self.case.recover_rows, self.case.side
+        space = Space(self.preprocessing, self.device)
         context = RecoverContext(
-            self.recipe.recover, 0, [self.network], self.preprocessing, self.case.classes, None, rows, self.runtime
+            self.recipe.recover, 0, [self.network], space, self.case.classes, None, rows, self.runtime
         )
-        groups = [Group(GroupKey(tuple(number % 10 for number in range(rows)), range(1)), context)]
+        group = Group(GroupKey(tuple(number % 10 for number in range(rows)), range(1)), context)
         alone = self.folded()
         if self.device.type == "cpu":
             speed_up_stem(alone)
         x = self.ready(rows).requires_grad_()
         return {
             **self.baselines(lambda **more: baseline.recover(self.network(), rows, side, self.device, **more)),
-            "ours": self.repeated(recover_step(groups, starting_images(groups))),
+            "ours": self.repeated(recover_step(group)),
             **self.floors(alone, rows, lambda network: torch.autograd.grad(network(x).sum(), x)),
         }
 
@@ -192,22 +172,22 @@ class Bench:
         recipe = load_recipe(RECIPE, self.folder / "timed", self.settings | {"recover.dir": self.folder / "images"})
         with quietly():
             ((_, job),) = plan_command(recipe, ["relabel"], overwrite=False)[0].jobs
-        teacher = labeller_for(recipe, job.layout, job.inputs.require_teacher(recipe), runtime)
+        stage = job.stage(runtime)
         views = planned_views(recipe, job.layout, job.inputs.require_images(recipe), self.device)
         batches = job.batches(views, count(), runtime)
         codec = unpack_codec((self.store.folder / CODEC).read_bytes())
-        monitor = Monitor(self.folder, "relabel", "", writes=False)
 
         def ours() -> None:  # A whole shard, waiting for it to reach the disk.
-            with quietly(), closing(monitor.start(10**9)), LabelWriter(job.output, job.layout, codec) as writer:
-                labelled = [(batch.plan, teacher(batch.images)) for batch in islice(batches, steps)]
-                write_shard(writer, monitor, range(steps), *map(list, zip(*labelled, strict=True)))
+            with LabelWriter(job.output, job.layout, codec) as writer:
+                for batch in islice(batches, steps):
+                    stage.step(batch)
+                writer.write(range(steps), stage.collect())
 
         def theirs(**more: object) -> Step:
             inputs = self.upstream_batches(None, self.workers)
             return baseline.relabel(self.network(), inputs, self.folder / "theirs", self.device, **more)
 
-        parts = self.ready(self.case.rows).split(teacher.chunk)
+        parts = self.ready(self.case.rows).split(stage.teacher.chunk)
         alone = torch.no_grad()(lambda network: [network(x) for x in parts])
         return {**self.baselines(theirs), "ours": ours, **self.floors(self.folded(), len(parts[0]), alone)}
 

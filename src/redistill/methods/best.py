@@ -43,9 +43,11 @@ class Best(nn.Module):
         cross_entropy: Weight = 1.0,
         draws: Count | Auto = "auto",
         real_images: Count = 96,
+        mode: str = "clean",
     ) -> None:
         super().__init__()
         self.group, self.lr, self.cross_entropy, self.real_images = group, lr, cross_entropy, real_images
+        self.mode = mode
         self.canvas = Smooth(group.to_pixels(start))
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
         self.augmentation = "crop" if group.student.augmentation == "none" else None
@@ -56,7 +58,7 @@ class Best(nn.Module):
         classes = group.real_classes
         chosen = torch.randperm(len(classes))[:_IMAGES_OF_ALL_CLASSES].tolist()
         self.of_all_classes = torch.cat(
-            [group.real(classes[at], _IMAGES_OF_ALL_CLASSES // len(chosen)) for at in chosen]
+            [group.real(classes[at], _IMAGES_OF_ALL_CLASSES // len(chosen), group.student_size) for at in chosen]
         )
         self.draws = min(
             group.settings.iterations,
@@ -69,13 +71,19 @@ class Best(nn.Module):
         group, draw = self.group, self.group.step % self.draws
         network = self.network_of(draw)
         if group.step < self.draws:
-            batches = [*(group.real(index, self.real_images) for index in group.classes), self.of_all_classes]
-            self.bank[draw] = torch.stack([group.mean_features(network, self.augmented(x, draw)) for x in batches])
+            batches = [
+                *(group.real(index, self.real_images, group.student_size) for index in group.classes),
+                self.of_all_classes,
+            ]
+            self.bank[draw] = torch.stack(
+                [group.mean_features(network, x if self.augmentation else self.augmented(x, draw)) for x in batches]
+            )
         wanted, centre = self.bank[draw, :-1], self.bank[draw, -1]
 
         images = group.by_class(group.from_pixels(self.canvas()))
         features = [
-            group.embed(network, part).features for part in group.in_parts(self.augmented(self.some(images, 2), draw))
+            group.embed(network, part).features
+            for part in group.in_parts(self.augmented(self.some(images, 2), None if self.augmentation else draw))
         ]
         means = torch.cat(features).unflatten(0, (len(wanted), -1)).mean(1)
         distance = (means - wanted).square().sum() / ((wanted - centre).square().sum() + 1e-12)

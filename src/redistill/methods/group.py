@@ -107,7 +107,7 @@ class Group:
         self._draws.manual_seed(draws)
         self.context.runtime.seed_torch(*key)
 
-    def real(self, class_index: int | torch.Tensor, count: int) -> torch.Tensor:
+    def real(self, class_index: int | torch.Tensor, count: int, size: int | None = None) -> torch.Tensor:
         """float32 [count, channels, size, size]: the centres of random training images of a class.
 
         Each call draws anew. A class with fewer than `count` images gives them all.
@@ -115,7 +115,7 @@ class Group:
         real = self.context.real
         if not real.has(int(class_index)):
             raise RedistillError(f"group.real: there are no real images of class {int(class_index)}")
-        return real.drawn(int(class_index), count, self._draws)
+        return real.drawn(int(class_index), count, size or self.view_size, self._draws)
 
     @property
     def experts(self) -> Sequence[Sequence[State]]:

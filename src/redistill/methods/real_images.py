@@ -27,7 +27,7 @@ class RealImages:
         self._members = dict(zip(indices, members_by_class(source), strict=True))
         self._cropper = Cropper(source, space.preprocessing, space.mean.device, workers)
         self._cache_bytes = cache_bytes
-        self._cached: dict[int, torch.Tensor | None] = {}
+        self._cached: dict[tuple[int, int], torch.Tensor | None] = {}
         """uint8 [images, channels, size, size] of a class, in `shuffled` order. None if it was drawn from only once."""
 
     @property
@@ -59,16 +59,16 @@ class RealImages:
         """The same, `rows` at a time, decoded ahead. Take them all before asking for other crops."""
         return map(self._space.from_normalised, self._cropper.in_batches(crops, image_size, rows))
 
-    def drawn(self, index: int, count: int, generator: torch.Generator) -> torch.Tensor:
+    def drawn(self, index: int, count: int, size: int, generator: torch.Generator) -> torch.Tensor:
         """The centres of random images of a class. A class that is drawn from again is cached, if it fits."""
-        images, preprocessing = self.shuffled(index), self._space.preprocessing
-        chosen, size = torch.randperm(len(images), generator=generator)[:count], preprocessing.image_size
-        if index in self._cached and self._cached[index] is None:
+        images, preprocessing, key = self.shuffled(index), self._space.preprocessing, (index, size)
+        chosen = torch.randperm(len(images), generator=generator)[:count]
+        if key in self._cached and self._cached[key] is None:
             used = sum(cached.nbytes for cached in self._cached.values() if cached is not None)
             if used + len(images) * preprocessing.channels * size**2 <= self._cache_bytes:
                 batches = self._cropper.in_batches(self.centres(images), size, 256)
-                self._cached[index] = torch.cat([(preprocessing.to_pixels(x) * 255).round().byte() for x in batches])
-        if (cached := self._cached.setdefault(index, None)) is None:
+                self._cached[key] = torch.cat([(preprocessing.to_pixels(x) * 255).round().byte() for x in batches])
+        if (cached := self._cached.setdefault(key, None)) is None:
             return self.cut(self.centres(images[chosen.numpy()]), size)
         return self._space.from_pixels(cached[to_device(chosen, cached.device)] / 255)
 
