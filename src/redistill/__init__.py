@@ -6,53 +6,34 @@ Names load on first use, so that `--help` and recipe errors do not wait for torc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from redistill.errors import RedistillError, Stopped
+from redistill.errors import RedistillError as RedistillError
+from redistill.errors import Stopped as Stopped
 
-if TYPE_CHECKING:
-    from redistill.api import add, compare, evaluate, run
-    from redistill.batches.planner import BatchRepetitionSampler
-    from redistill.batches.replay import replay
-    from redistill.batches.rows import load_rows
-    from redistill.fetcher import FKDDataLoader
-    from redistill.methods.group import Group
-    from redistill.methods.registry import Distilled, register_algorithm, register_canvas, register_loss, register_start
-    from redistill.models.registry import register_model
-    from redistill.recipe.presets import register_method
-    from redistill.sources.registry import register_dataset
-    from redistill.tools.image_set import dataset
-    from redistill.tools.student import load_student
-    from redistill.training.augmentations import register_augmentation
-    from redistill.training.losses import register_student_loss
-    from redistill.upstream.dataset import ImageFolder_FKD_MIX
+if TYPE_CHECKING:  # To a type checker, `as` marks a name as public.
+    from redistill.api import add as add
+    from redistill.api import compare as compare
+    from redistill.api import evaluate as evaluate
+    from redistill.api import run as run
+    from redistill.batches.planner import BatchRepetitionSampler as BatchRepetitionSampler
+    from redistill.batches.replay import replay as replay
+    from redistill.batches.rows import load_rows as load_rows
+    from redistill.fetcher import FKDDataLoader as FKDDataLoader
+    from redistill.methods.group import Group as Group
+    from redistill.methods.registry import Distilled as Distilled
+    from redistill.methods.registry import register_algorithm as register_algorithm
+    from redistill.methods.registry import register_canvas as register_canvas
+    from redistill.methods.registry import register_loss as register_loss
+    from redistill.methods.registry import register_start as register_start
+    from redistill.models.registry import register_model as register_model
+    from redistill.recipe.presets import register_method as register_method
+    from redistill.sources.registry import register_dataset as register_dataset
+    from redistill.tools.image_set import dataset as dataset
+    from redistill.tools.student import load_student as load_student
+    from redistill.training.augmentations import register_augmentation as register_augmentation
+    from redistill.training.losses import register_student_loss as register_student_loss
+    from redistill.upstream.dataset import ImageFolder_FKD_MIX as ImageFolder_FKD_MIX
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "BatchRepetitionSampler",
-    "Distilled",
-    "FKDDataLoader",
-    "Group",
-    "ImageFolder_FKD_MIX",
-    "RedistillError",
-    "Stopped",
-    "add",
-    "compare",
-    "dataset",
-    "evaluate",
-    "load_rows",
-    "load_student",
-    "register_algorithm",
-    "register_augmentation",
-    "register_canvas",
-    "register_dataset",
-    "register_loss",
-    "register_method",
-    "register_model",
-    "register_start",
-    "register_student_loss",
-    "replay",
-    "run",
-]
 
 _HOMES = {
     "BatchRepetitionSampler": "batches.planner",
@@ -78,6 +59,8 @@ _HOMES = {
     "replay": "batches.replay",
     "run": "api",
 }
+if not TYPE_CHECKING:
+    __all__ = ["RedistillError", "Stopped", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
@@ -87,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return ["RedistillError", "Stopped", *_HOMES, "__version__"]
