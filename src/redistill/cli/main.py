@@ -51,8 +51,7 @@ def _is_the_cause() -> bool:
     """Under torchrun every rank may fail, alike or in turn, and only the first should speak."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return True
-    ranks = sys.modules.get("redistill.runtime.ranks")
-    joined = ranks.joined() if ranks else None
+    joined = getattr(sys.modules.get("redistill.runtime.ranks"), "joined", None)  # Importing it would import torch.
     if joined is not None and joined.fails_first():
         return True
     if joined is not None or os.environ.get("RANK") != "0":

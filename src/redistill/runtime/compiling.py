@@ -13,7 +13,7 @@ from redistill.runtime.console import say
 
 # Compiling takes a minute or two, so it needs a job of five to ten minutes. Recover gains most from it.
 _WORTHWHILE_CPU_FLOPS = 1e14
-_WORTHWHILE_CUDA_FLOPS = {"squeeze": 4e16, "recover": 2e16, "relabel": 4e16, "train": 4e16}
+_WORTHWHILE_CUDA_FLOPS = 4e16  # Half as many in recover.
 _WORTHWHILE_CUDA_STEPS = 60_000  # Small networks wait on kernel launches, whatever their arithmetic.
 _SHARED_BATCH_STAGES = ("squeeze", "experts", "train")
 
@@ -26,7 +26,7 @@ def repays(device: torch.device, precision: str, stage: str, flops: float, steps
     if device.type == "cuda":
         # Every rank compiles for itself, and then does only its share of the work.
         steps_a_rank = steps if stage in _SHARED_BATCH_STAGES else steps / ranks
-        enough_flops = _WORTHWHILE_CUDA_FLOPS.get(stage, _WORTHWHILE_CUDA_FLOPS["train"])
+        enough_flops = _WORTHWHILE_CUDA_FLOPS / (2 if stage == "recover" else 1)
         return flops / ranks >= enough_flops or steps_a_rank >= _WORTHWHILE_CUDA_STEPS
     if precision == "fp32" and stage in _SHARED_BATCH_STAGES:
         return False  # Convolutions take most of such a step, and compiled BatchNorm is no faster than torch's own.

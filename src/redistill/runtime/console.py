@@ -74,33 +74,25 @@ class Progress:
         self._start = self._last_line = time.monotonic()
         self._after_first: tuple[int, float] | None = None
         self._note = ""
-        self._bar = None
-        if is_speaker() and sys.stderr.isatty():
-            self._bar = tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True)
+        has_bar = is_speaker() and sys.stderr.isatty()
+        self._bar = tqdm(desc=name, total=total, initial=done, unit=unit, dynamic_ncols=True, disable=not has_bar)
 
     def advance(self, count: int = 1) -> None:
+        self._bar.update(count)
         self._done += count
         now = time.monotonic()
-        self._after_first = self._after_first or (self._done, now)
-        if self._bar is not None:
-            self._bar.update(count)
-        elif self._done >= self._total or now - self._last_line >= _LINE_SECONDS:
+        first, since = self._after_first = self._after_first or (self._done, now)
+        if self._bar.disable and (self._done >= self._total or now - self._last_line >= _LINE_SECONDS):
             self._last_line = now
-            parts = [f"{self._name}: {self._done}/{self._total}", f"{tqdm.format_interval(now - self._start)} gone"]
-            first, since = self._after_first
+            line = f"{self._name}: {self._done}/{self._total}, {tqdm.format_interval(now - self._start)} gone"
             if self._done > first:  # The rate leaves out the first step, which may have compiled for minutes.
                 rate = (self._done - first) / max(now - since, 1e-9)
-                parts += [
-                    f"{tqdm.format_interval((self._total - self._done) / rate)} left",
-                    f"{rate:.3g} {self._unit}/s",
-                ]
-            say(", ".join([*parts, self._note] if self._note else parts))
+                line += f", {tqdm.format_interval((self._total - self._done) / rate)} left, {rate:.3g} {self._unit}/s"
+            say(f"{line}, {self._note}" if self._note else line)
 
     def note(self, text: str) -> None:
         self._note = text
-        if self._bar is not None:
-            self._bar.set_postfix_str(text, refresh=False)
+        self._bar.set_postfix_str(text, refresh=False)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from redistill.errors import RedistillError
-from redistill.runtime.ranks import local_rank, local_size
+from redistill.runtime.ranks import local_size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _ROOT = Path("/")
@@ -28,7 +28,7 @@ def choose_device(wanted: str) -> torch.device:
             f"{local_size()} ranks were started on a machine with {torch.cuda.device_count()} GPUs. "
             "Lower --nproc-per-node, or set runtime.device=cpu."
         )
-    index = local_rank() if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

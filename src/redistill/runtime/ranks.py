@@ -95,38 +95,31 @@ class Ranks:
         return True
 
 
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
-
-
 def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-_joined: Ranks | None = None
-
-
-def joined() -> Ranks | None:
-    return _joined
+joined: Ranks | None = None
+"""The job that this process is a rank of, between `join` and `leave`."""
 
 
 def join(device: torch.device) -> Ranks:
-    global _joined
+    global joined
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return Ranks()
-    if _joined is None:
+    if joined is None:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
         # torchrun's store outlives a restart of its workers, and with it their old keys.
         store = dist.PrefixStore(f"redistill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_STEP_PATIENCE)
-        _joined = Ranks(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE), store)
-    return _joined
+        joined = Ranks(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE), store)
+    return joined
 
 
 def leave() -> None:
-    global _joined
-    if _joined is not None:
-        _joined = None
+    global joined
+    if joined is not None:
+        joined = None
         dist.destroy_process_group()
