@@ -237,9 +237,8 @@ def _implied(given: Layer, under: Layer) -> Layer:
         implied["recover.canvas"] = Entry("levels", levels.origin)
     if seed := given.get("seed"):
         implied |= {key: Entry(None, seed.origin) for key in _OWN_SEEDS}
-    if (decided := under.get("data.decided")) and isinstance(
-        decided.value, list
-    ):  # What is stated is no longer auto's.
+    decided = under.get("data.decided")
+    if decided and isinstance(decided.value, list):  # A key that this layer states was not decided by auto.
         implied["data.decided"] = Entry([name for name in decided.value if f"data.{name}" not in given], decided.origin)
     if train := given.get("data.train"):
         implied["data.name"] = Entry(None, train.origin)

@@ -69,9 +69,8 @@ class Part(Generic[N]):
         """For a stage's identity: digests of a plug-in's code, and of each file or folder that an option names."""
         found = dict(self.code)
         for key, value in self.options(given, section):
-            if paths := [
-                one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, Path)
-            ]:
+            values = value if isinstance(value, list | tuple) else [value]
+            if paths := [one for one in values if isinstance(one, Path)]:
                 found[f"content of {section}.options.{key}"] = _digest(paths, f"{section}.options.{key}")
         return found
 

@@ -70,10 +70,10 @@ _WHOLE_NUMBERS = {
 }
 """The range of each number that is used before the recipe has checked it."""
 
-SWITCHES: dict[str, dict[str, dict[str, str]]] = {
+SWITCHES: dict[str, dict[str, tuple[str, str]]] = {
     "recover": {},
-    "relabel": {"--use-fp16": {"relabel.codec": "fp16"}},
-    "train": {"--cos": {"train.schedule": "cosine"}, "--sgd": {"train.optimizer": "sgd"}},
+    "relabel": {"--use-fp16": ("relabel.codec", "fp16")},
+    "train": {"--cos": ("train.schedule", "cosine"), "--sgd": ("train.optimizer", "sgd")},
 }
 
 _TORCHRUN = "torchrun starts the ranks"
@@ -81,32 +81,28 @@ _GPUS = "CUDA_VISIBLE_DEVICES chooses the GPUs"
 _TENSORBOARD = "logs go to TensorBoard"
 IGNORED: dict[str, dict[str, str]] = {
     "recover": {
-        **dict.fromkeys(
-            ["--verifier", "--verifier-arch", "--verifier-path", "--verifier-arch-path"], "there is no verifier"
-        ),
-        **dict.fromkeys(["--store-best-images", "--store-last-images"], "the images are always saved"),
-        **dict.fromkeys(["--world-size", "--dist-url", "--dist-backend"], _TORCHRUN),
-        **dict.fromkeys(["--wandb-key", "--print_period"], _TENSORBOARD),
+        "--verifier --verifier-arch --verifier-path --verifier-arch-path": "there is no verifier",
+        "--store-best-images --store-last-images": "the images are always saved",
+        "--world-size --dist-url --dist-backend": _TORCHRUN,
+        "--wandb-key --print_period": _TENSORBOARD,
         "--G": _GPUS,
     },
     "relabel": {
         "--seed": "--fkd-seed decides every view",
         "--gpu": _GPUS,
-        **dict.fromkeys(
-            ["--world-size", "--rank", "--dist-url", "--dist-backend", "--multiprocessing-distributed"], _TORCHRUN
-        ),
+        "--world-size --rank --dist-url --dist-backend --multiprocessing-distributed": _TORCHRUN,
     },
     "train": {
-        **dict.fromkeys(["--start-epoch", "--resume"], "the same command resumes by itself"),
+        "--start-epoch --resume": "the same command resumes by itself",
         "--keep-topk": "it did nothing upstream either",
-        **dict.fromkeys(["--wandb-project", "--wandb-api-key"], _TENSORBOARD),
-        **dict.fromkeys(["--lr-warmup-method", "--lr-warmup-decay"], "the warm-up is linear, from 0"),
+        "--wandb-project --wandb-api-key": _TENSORBOARD,
+        "--lr-warmup-method --lr-warmup-decay": "the warm-up is linear, from 0",
     },
 }
-"""Each flag that has no meaning here, with the reason."""
+"""The flags that have no meaning here, grouped by the reason."""
 
 _NO_VALUE = ("--verifier", "--store-best-images", "--store-last-images", "--multiprocessing-distributed", "--resume")
-"""Those of them that take no value."""
+"""The ignored flags that take no value."""
 
 Flags = dict[str, Any]
 """The flags that were given, each under its first long spelling."""
@@ -140,9 +136,10 @@ def add_flags(parser: argparse.ArgumentParser, stage: str) -> None:
         group.add_argument(*spellings.split(), dest=name, metavar="X", type=kind, help=key, default=argparse.SUPPRESS)
     for flag in SWITCHES[stage]:
         group.add_argument(flag, dest=flag, action="store_true", default=argparse.SUPPRESS)
-    for flag, reason in IGNORED[stage].items():
-        form: dict[str, Any] = {"action": "store_true"} if flag in _NO_VALUE else {"metavar": "X"}
-        group.add_argument(flag, dest=flag, help=f"ignored: {reason}", default=argparse.SUPPRESS, **form)
+    for names, reason in IGNORED[stage].items():
+        for flag in names.split():
+            form: dict[str, Any] = {"action": "store_true"} if flag in _NO_VALUE else {"metavar": "X"}
+            group.add_argument(flag, dest=flag, help=f"ignored: {reason}", default=argparse.SUPPRESS, **form)
 
 
 def given_flags(options: argparse.Namespace) -> Flags:
@@ -151,14 +148,12 @@ def given_flags(options: argparse.Namespace) -> Flags:
 
 def as_settings(stage: str, flags: Flags, under: dict[str, Any], alone: bool) -> list[Setting]:
     """What the flags set, over the recipe values `under`. A later setting wins. `alone`: there is no recipe."""
-    for flag, reason in IGNORED[stage].items():
-        if flag in flags:
+    for names, reason in IGNORED[stage].items():
+        for flag in sorted(flags.keys() & names.split()):
             notice(f"{flag} is ignored: {reason}")
     keys = {_name(spellings): key for spellings, key in KEYS[stage].items()}
     found = [(flag, key, flags[flag]) for flag, key in keys.items() if flag in flags]
-    for flag, settings in SWITCHES[stage].items():
-        if flag in flags:
-            found += [(flag, key, value) for key, value in settings.items()]
+    found += [(flag, key, value) for flag, (key, value) in SWITCHES[stage].items() if flag in flags]
     if "--arch-path" in flags or "--teacher-path" in flags:
         found += _small_image_models(found, under, alone)
     combined = {"recover": _recover, "relabel": _relabel, "train": _train}[stage]
