@@ -44,11 +44,13 @@ from redistill.models.frozen import Labeller
 from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
 from redistill.models.whitening import Space
-from redistill.pipeline import execute, plan_command
+from redistill.pipeline import execute
+from redistill.planning.planner import Planner
 from redistill.recipe.loading import changed, load_recipe
 from redistill.recipe.schema import RuntimeSettings
 from redistill.runtime import hardware
 from redistill.runtime.context import Runtime
+from redistill.store.files import background_writes
 from redistill.training.learner import Learner
 
 RECIPE = load_recipe("imagenet1k-sre2l", None, {"runtime.device": "cpu"})
@@ -179,7 +181,8 @@ def host_seconds(folder: Path) -> dict[str, float]:
     changes |= {"run_dir": folder, "data.mean": MEAN, "data.std": STD, "relabel.all_logits": True}
     recipe = changed(RECIPE, changes | {"relabel.epochs": batches, "runtime.precision": "fp32"})
     with quietly():
-        ((_, job),) = plan_command(changed(recipe, {"relabel.dir": folder / "timed"}), ["relabel"], False)[0].jobs
+        timed = changed(recipe, {"relabel.dir": folder / "timed"})
+        ((_, job),) = Planner(overwrite=False).plan(timed, names=["relabel"]).jobs
         execute(recipe, ["relabel"])
     store = LabelStore(folder / "labels")
     images = labelled_images(store, folder / "images")
@@ -193,7 +196,8 @@ def host_seconds(folder: Path) -> dict[str, float]:
         stored = stored_views(store, images, 2**30, CPU)
 
         def relabel() -> None:  # Plan, launch, take the logits, encode and write.
-            with LabelWriter(job.output, job.layout, codec) as writer:
+            writer = LabelWriter(job.output, job.layout, codec)
+            with background_writes():
                 writer.write(range(batches), [(planned[BatchKey(n, 0)].plan, logits.copy()) for n in range(batches)])
 
         def train() -> None:  # Read, check, decode, launch and pin.

@@ -22,9 +22,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 import torch._dynamo  # noqa: F401 (planning imports it to try a model, and imports are not timed)
 from PIL import Image
 
-from redistill.pipeline import plan_command
+from redistill.pipeline import check
+from redistill.planning.planner import Planner
 from redistill.recipe.loading import changed, load_recipe
-from redistill.recipe.schema import STAGES
 from redistill.sources.decode import thumbnail_of
 from redistill.sources.listing import image_files
 
@@ -36,7 +36,7 @@ def plan(keys: dict, scratch: str) -> float:
     recipe = changed(load_recipe("custom"), {"run_dir": f"{scratch}/run", **keys})
     start = time.process_time()
     with redirect_stdout(io.StringIO()):
-        plan_command(recipe, tuple(STAGES), overwrite=False)
+        check(Planner(overwrite=False).plan(recipe))
     return time.process_time() - start
 
 

@@ -14,7 +14,7 @@ import redistill
 from redistill.batches.planner import RandomPlanner
 from redistill.jobs.order import ORDER, read_products
 from redistill.labels.store import LabelStore
-from redistill.pipeline import execute, plan_command
+from redistill.pipeline import execute
 from redistill.planning.planner import Planner
 from redistill.recipe.loading import load_recipe
 from redistill.sources.split import Split
@@ -347,8 +347,7 @@ def test_a_small_round_costs_less_if_the_teacher_takes_small_views(here, teacher
     def flops(rounds):
         changes = {"teacher.model": teacher, "data.image_size": 32, "recover.method": "sre2l", "recover.rounds": rounds}
         recipe = load_recipe("quick.yaml", "B", changes | {"recover.iterations": 4})
-        decisions, _ = plan_command(recipe, ["squeeze", "recover"], overwrite=False)
-        return decisions.jobs[-1][1].work.flops
+        return Planner(overwrite=False).plan(recipe, names=["squeeze", "recover"]).jobs[-1][1].work.flops
 
     assert flops([0.5, 1]) == pytest.approx(share * flops([1]))
 

@@ -30,22 +30,14 @@ def execute(
     names: Sequence[str] = tuple(STAGES),
     overwrite: bool = False,
     dry_run: bool = False,
-    runtime: Runtime | None = None,
     stated: Stated = NOTHING_STATED,
 ) -> RunPlan:
     """Run those of the named stages that have work to do."""
-    runtime = runtime or Runtime.start(recipe.runtime)
+    runtime = Runtime.start(recipe.runtime)
     with runtime.tuned(), no_repeats(), explained():
-        plan, consequences = plan_command(recipe, names, overwrite, stated)
-        carry_out(plan, consequences, runtime, dry_run)
+        plan = Planner(overwrite).plan(recipe, stated, names)
+        carry_out(plan, check(plan), runtime, dry_run)
     return plan
-
-
-def plan_command(
-    recipe: Recipe, names: Sequence[str], overwrite: bool, stated: Stated = NOTHING_STATED
-) -> tuple[RunPlan, Consequences]:
-    plan = Planner(overwrite).plan(recipe, stated, names)
-    return plan, check(plan)
 
 
 def check(plan: RunPlan) -> Consequences:
@@ -68,11 +60,10 @@ def carry_out(plan: RunPlan, consequences: Consequences, runtime: Runtime, dry_r
             if not task.inputs.are_certain:
                 job = stage.plan(task.recipe, read_products(task.recipe, stage.name, task.inputs.split))
                 say(f"{stage.name:8} planned again, from what is now on disk: {job.work.summary}")
-            if job.uses_teacher:  # One that squeeze has just trained is yet to see the user's own images.
+            if job.uses_teacher:  # A teacher that squeeze has just trained is yet to see the user's own images.
                 check_teacher(job.recipe, job.inputs, runtime)
-            with explained(stage.name), _claimed(stage.name, job, runtime) as (working, monitor):
-                if working is not None:
-                    job.run(working, monitor)
+            with explained(stage.name):
+                _run(stage.name, job, runtime)
 
 
 def _announce(plan: RunPlan, dry_run: bool, runtime: Runtime) -> None:
@@ -129,9 +120,8 @@ def _taking_over(plan: RunPlan, consequences: Consequences, runtime: Runtime) ->
         yield
 
 
-@contextmanager
-def _claimed(name: str, job: Job, runtime: Runtime) -> Iterator[tuple[Runtime | None, Monitor]]:
-    """The job's own runtime, or None on a rank that sits it out, and its logs."""
+def _run(name: str, job: Job, runtime: Runtime) -> None:
+    """Settle the job's precision, claim its folder, open its logs, and run it on the ranks that take part."""
     recipe, ranks = job.recipe, runtime.ranks
     runtime.watch.stop_if_asked()
     runtime = runtime.for_job(name, job.work.flops, job.work.steps, job.output.earlier_choices())
@@ -140,8 +130,9 @@ def _claimed(name: str, job: Job, runtime: Runtime) -> Iterator[tuple[Runtime | 
     device = runtime.device.type if ranks.size == 1 else f"{runtime.device.type} x {ranks.size}"
     say(f"{name}: on {device}, {runtime.precision}{', compiled' if runtime.compile else ''}")
     monitor = Monitor(recipe.run_dir, log_name(recipe, name), to_yaml(recipe), writes=ranks.first)
-    with closing(monitor), job.on_its_ranks(runtime) as working:
-        yield working, monitor
+    with closing(monitor), job.work.on_its_ranks(runtime) as working:
+        if working is not None:
+            job.run(working, monitor)
     ranks.gather(None)  # The manifest is written.
 
 

@@ -22,7 +22,7 @@ from redistill.recipe.stored import IMAGE_LABELS
 from redistill.runtime.console import no_repeats, notice, say
 from redistill.runtime.context import Runtime
 from redistill.runtime.failures import explained
-from redistill.store.manifest import MANIFEST, read_manifest, require_manifest
+from redistill.store.manifest import manifest_of, require_manifest
 from redistill.tools import pictures
 from redistill.tools.outputs import is_recorded, replacing, require_replaceable
 
@@ -128,7 +128,7 @@ def _results(grid: Grid, cells: list[Cell], own_kind: str, runtime: Runtime) -> 
     students = {model: _members(own, kind) for model, own in regimes.items()}
     first = next(iter(students.values()))
     recipe = next(trial.plan.recipe for trial in grid.trials if trial.cell.settings["labels"] == kind)
-    labels = read_manifest(recipe.folder("relabel") / MANIFEST) if recipe.train.labels == "stored" else None
+    labels = manifest_of(recipe, "relabel") if recipe.train.labels == "stored" else None
     return {
         **first,
         "students": students,

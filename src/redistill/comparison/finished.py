@@ -16,7 +16,7 @@ from redistill.recipe.loading import NOTHING_STATED
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import STAGES, Recipe
 from redistill.recipe.stored import SAVED_NAME
-from redistill.store.manifest import MANIFEST, Manifest, read_manifest
+from redistill.store.manifest import Manifest, manifest_of
 from redistill.tools.run_folder import recipe_in
 
 _NO_RESULT = ("runtime.", "run_dir", "data.cache_mb", "data.root", "data.download")
@@ -65,7 +65,7 @@ def _finished(folder: Path) -> tuple[Recipe, Manifest]:
     if not (folder / SAVED_NAME).is_file():
         raise RedistillError(f"{folder} is not a run folder: it has no {SAVED_NAME}")
     recipe = recipe_in(folder)
-    student = read_manifest(recipe.folder("train") / MANIFEST)
+    student = manifest_of(recipe, "train")
     if student is None:
         raise RedistillError(f"{folder} has no finished student. Run `redistill run --run-dir {folder}` first.")
     for stage in ORDER.values():
@@ -74,7 +74,7 @@ def _finished(folder: Path) -> tuple[Recipe, Manifest]:
     recorded = {
         key: value for key, value in student.spec.settings.items() if key not in ("train.epochs", "train.options")
     }
-    images, labels = (read_manifest(recipe.folder(stage) / MANIFEST) for stage in ("recover", "relabel"))
+    images, labels = (manifest_of(recipe, stage) for stage in ("recover", "relabel"))
     of_images = (labels if labels and "labels" in student.spec.inputs else student).spec.inputs.get("images")
     stale = any(values.get(key) != value for key, value in recorded.items() if key.startswith("train."))
     if labels and "labels" in student.spec.inputs:
@@ -98,13 +98,13 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
         for key, value in values.items()
         if not key.startswith(_NO_RESULT) and not key.endswith(("seed", ".dir"))
     }
-    is_ours = read_manifest(recipe.folder("recover") / MANIFEST) is not None
+    is_ours = manifest_of(recipe, "recover") is not None
     return settings | {"recover.dir": None if is_ours else values["recover.dir"]}
 
 
 def _inputs(recipe: Recipe, student: Manifest) -> dict[str, str]:
     """The digests of what came from outside the run: real images, weights and plug-ins. No seed changes them."""
-    made = {kind: read_manifest(recipe.folder(stage) / MANIFEST) for stage, kind in STAGES.items()}
+    made = {kind: manifest_of(recipe, stage) for stage, kind in STAGES.items()}
     inputs = {"validation": student.details.get("validation", ""), "precision": student.runtime.get("precision", "")}
     for kind, manifest in made.items():
         for name, identity in manifest.spec.inputs.items() if manifest else ():

@@ -26,7 +26,7 @@ from redistill.sources.listing import LAYOUT, has_images
 from redistill.sources.source import Source
 from redistill.sources.split import Split
 from redistill.store.files import digest_of_json
-from redistill.store.manifest import MANIFEST, Manifest, Spec, read_manifest
+from redistill.store.manifest import MANIFEST, Manifest, Spec, manifest_of, read_manifest
 from redistill.store.output import is_inside, is_output, is_same
 
 
@@ -213,7 +213,7 @@ class FolderImages(ImagesInfo):
         if not is_same(getattr(self._split.listed_train, "root", train), self.folder):
             return False
         # Labels or a student that were made from the whole folder stay usable, and their overlap is counted.
-        made = [read_manifest(self._recipe.folder(stage) / MANIFEST) for stage in ("relabel", "train")]
+        made = [manifest_of(self._recipe, stage) for stage in ("relabel", "train")]
         return self.listed.fingerprint() not in [manifest.spec.inputs.get("images") for manifest in made if manifest]
 
     @cached_property

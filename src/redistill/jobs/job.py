@@ -22,7 +22,7 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.sources.listing import has_images
 from redistill.sources.split import Split
-from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.store.manifest import MANIFEST, Spec, manifest_of, read_manifest
 from redistill.store.output import Output, is_output
 
 
@@ -69,13 +69,6 @@ def _missing(recipe: Recipe, stage: str, kind: str, otherwise: str) -> Redistill
     )
 
 
-def has_own_labels(recipe: Recipe) -> bool:
-    """Whether the images that are there bring all the labels that the student needs."""
-    if recipe.train.labels == "image":
-        return (recipe.folder("recover") / IMAGE_LABELS).is_file()
-    return recipe.train.labels in ("hard", "own")
-
-
 def with_own_labels(recipe: Recipe, products: Products | None = None) -> Recipe:
     """Settles `train.labels: own`: `image` if the images have labels, or are sure to get them, and else `hard`.
 
@@ -93,10 +86,11 @@ def needs_no_teacher(recipe: Recipe) -> str | None:
     """A run with images and labels but no teacher, as a published one has, needs only its student."""
     if recipe.teacher.weights or is_output(recipe.folder("squeeze")):
         return None
-    images = recipe.folder("recover")
-    if are_given(images) and has_own_labels(recipe):
-        return f"{recipe.train.labels} labels need no teacher"
-    if recipe.train.labels == "stored" and read_manifest(recipe.folder("relabel") / MANIFEST) and has_images(images):
+    images, labels = recipe.folder("recover"), recipe.train.labels
+    has_labels = (images / IMAGE_LABELS).is_file() if labels == "image" else labels in ("hard", "own")
+    if are_given(images) and has_labels:
+        return f"{labels} labels need no teacher"
+    if labels == "stored" and manifest_of(recipe, "relabel") and has_images(images):
         return "the images and labels are used as they are, without their teacher"
     return None
 
@@ -110,7 +104,7 @@ class Asked:
 
     alone: bool = False
     keys: frozenset[str] = frozenset()
-    """Those that the user set."""
+    """The recipe keys that the user set."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +113,7 @@ class Status:
 
     output: Output
     differences: list[str]
-    """Why what is there cannot be kept."""
+    """The reasons why the stored result cannot be kept."""
     done: bool
 
     @property
@@ -131,14 +125,16 @@ class Status:
 class Work:
     summary: str
     files: Callable[[], list[str]]
-    """The names of those that it will write. There may be millions, so they are listed only when needed."""
+    """The names of the files that the job will write. There may be millions, so they are listed only when needed."""
     disk_bytes: int
     cache_bytes: int
-    """Of decoded images, were they all cached."""
+    """The size of the decoded images, were they all cached."""
     flops: float
     steps: int
     downloads: Sequence[Network] = ()
     less_disk: str = "Free some space, or choose another run folder."
+    on_its_ranks: Callable[[Runtime], AbstractContextManager[Runtime | None]] = nullcontext
+    """Gives the runtime of the ranks that do the work, or None on a rank that sits it out."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +146,7 @@ class Job(ABC):
     output: Output
     work: Work
     outputs: Products
-    """What there will be once it has run."""
+    """The products once the job has run."""
 
     @property
     def uses_teacher(self) -> bool:
@@ -159,10 +155,6 @@ class Job(ABC):
     @abstractmethod
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         """Builds the stage, drives its steps, and stores its result."""
-
-    def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
-        """The runtime of the ranks that do the work, or None on a rank that sits it out."""
-        return nullcontext(runtime)
 
 
 @dataclass(frozen=True, kw_only=True)

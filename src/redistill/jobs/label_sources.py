@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,18 @@ import torch
 
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.planner import share_of
-from redistill.batches.views import Batch, labelled_images, stored_views
+from redistill.batches.stream import stream
+from redistill.batches.views import Batch, Views, labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.jobs.batching import cropped_tiles, labeller_for
 from redistill.jobs.images import PlannedImages
 from redistill.jobs.job import Products
 from redistill.jobs.networks import choose_preprocessing, initial_weights
 from redistill.jobs.originals import ORIGINAL, Original, imported_file
-from redistill.jobs.student_batches import FreshViews, LabelSource, OpenLabels
+from redistill.jobs.student_batches import FreshViews, LabelSource, replay_keys
 from redistill.jobs.teacher_labels import VIEWS, teacher_labels
 from redistill.jobs.teachers import TeacherInfo
-from redistill.labels.image_labels import ImageLabels, read_image_labels
+from redistill.labels.image_labels import read_image_labels
 from redistill.labels.store import LabelStore
 from redistill.models.info import ModelInfo
 from redistill.recipe.schema import Network, Recipe
@@ -31,6 +32,7 @@ from redistill.runtime.context import Runtime, to_device
 from redistill.sources.source import Source
 from redistill.sources.split import Split
 from redistill.store.files import digest_of_file, digest_of_json
+from redistill.training.learner import Batches
 
 
 class StoredLabels(LabelSource):
@@ -38,10 +40,6 @@ class StoredLabels(LabelSource):
         super().__init__(recipe, inputs)
         self._labels = inputs.require_labels(recipe)
         self.layout = self._labels.layout
-
-    @property
-    def epochs(self) -> int:
-        return self._recipe.train.epochs or self.layout.epochs
 
     @property
     def distinct_epochs(self) -> int:
@@ -64,33 +62,25 @@ class StoredLabels(LabelSource):
         return 0.0
 
     def given_images(self) -> list[Source]:
-        return self._inputs.require_images(self._recipe).given(without=self.layout.skipped)
+        return self._images.given(without=self.layout.skipped)
 
-    def open(self, runtime: Runtime) -> OpenLabels:
+    def open(self, runtime: Runtime) -> tuple[Batches, Views]:
         store = LabelStore(self._recipe.folder("relabel"))
         images = labelled_images(store, self._recipe.folder("recover"))
         capacity = capacity_bytes(self._recipe.data.cache_mb)
         views = stored_views(store, images, capacity, runtime.device, runtime.ranks.part)
-        return OpenLabels(
-            lambda steps: self._stream(views, steps, self.layout.epochs, runtime), views.fetch.cache.bytes
-        )
+        order = self.layout.epochs, self.layout.batches, self._recipe.seed_of("train")
+        return (lambda steps: stream(views, replay_keys(steps, *order), runtime)), views
 
 
 class OnlineLabels(FreshViews):
-    @property
-    def _model_info(self) -> ModelInfo:
-        return self._inputs.require_teacher(self._recipe).model_info
-
-    def _teacher_identity(self) -> str:
-        return self._inputs.require_teacher(self._recipe).identity
-
     def check(self) -> float:
         return sum(self._inputs.require_teacher(self._recipe).try_out()[1])
 
     def downloads(self) -> list[Network]:
         return self._inputs.require_teacher(self._recipe).downloads()
 
-    def open(self, runtime: Runtime) -> OpenLabels:
+    def open(self, runtime: Runtime) -> tuple[Batches, Views]:
         recipe, mine = self._recipe, runtime.ranks.part
         # A train-mode teacher's labels depend on the other rows, so each rank shows it the whole batch.
         shown = (0, 1) if self.layout.teacher_mode == "train" else mine
@@ -103,7 +93,7 @@ class OnlineLabels(FreshViews):
                     batch = replace(batch, logits=teacher(batch.images, batch.plan.teacher_group))
                     yield batch if shown == mine else batch.sliced(share_of(len(batch), mine) or range(1))
 
-        return OpenLabels(batches, views.fetch.cache.bytes)
+        return batches, views
 
 
 class HardLabels(FreshViews):
@@ -117,7 +107,7 @@ class HardLabels(FreshViews):
             return inputs.teacher.model_info
         if inputs.labels:
             return inputs.labels.layout.model_info
-        images = inputs.require_images(recipe)
+        images = self._images
         if images.model_info:
             return images.model_info.model_copy(update={"classes": images.classes})
         data = recipe.data.model_copy(update={"train": images.folder, "holdout": 0})
@@ -129,12 +119,12 @@ class HardLabels(FreshViews):
 
     @cached_property
     def _imported(self) -> Original | None:
-        file = imported_file(self._recipe, self._inputs.require_images(self._recipe))
+        file = imported_file(self._recipe, self._images)
         return Original.read(file) if file else None
 
     @property
     def _has_own_values(self) -> bool:
-        return self._recipe.train.original == "auto" and self._inputs.require_images(self._recipe).keeps_values
+        return self._recipe.train.original == "auto" and self._images.keeps_values
 
     @cached_property
     def original(self) -> Original | None:  # type: ignore[override]
@@ -150,7 +140,7 @@ class HardLabels(FreshViews):
 
     def check(self) -> float:
         if original := self._imported:
-            settings, images = self._recipe.train, self._inputs.require_images(self._recipe)
+            settings, images = self._recipe.train, self._images
             preprocessing = self.layout.model_info.preprocessing
             resizes = {settings.image_size, settings.first_image_size} - {None, preprocessing.image_size}
             original.require_fit(preprocessing, not resizes and not initial_weights(settings))
@@ -158,9 +148,9 @@ class HardLabels(FreshViews):
                 original.values_of(self._source(), images.folder)
         return 0.0
 
-    def open(self, runtime: Runtime) -> OpenLabels:
+    def open(self, runtime: Runtime) -> tuple[Batches, Views]:
         views = self._views(runtime, runtime.ranks.part)
-        return OpenLabels(lambda steps: self._augmented(views, steps, runtime), views.fetch.cache.bytes)
+        return partial(self._augmented, views, runtime=runtime), views
 
 
 class OwnLabels(HardLabels):
@@ -171,9 +161,8 @@ class OwnLabels(HardLabels):
 
     @cached_property
     def _asks_teacher(self) -> bool:
-        images = self._inputs.require_images(self._recipe)
-        is_there = not isinstance(images, PlannedImages) and (images.folder / IMAGE_LABELS).is_file()
-        return not images.made_with_labels and not is_there
+        is_there = not isinstance(self._images, PlannedImages) and (self._images.folder / IMAGE_LABELS).is_file()
+        return not self._images.made_with_labels and not is_there
 
     @property
     def _teacher(self) -> TeacherInfo:
@@ -186,48 +175,41 @@ class OwnLabels(HardLabels):
 
     def identity(self) -> tuple[dict[str, Any], dict[str, str]]:
         settings, identities = super().identity()
-        images = self._inputs.require_images(self._recipe)
         if self._asks_teacher:
             identities["labels of the images"] = self._teacher.identity
-        elif not images.made_with_labels:
-            identities["labels of the images"] = digest_of_file(images.folder / IMAGE_LABELS)
+        elif not self._images.made_with_labels:
+            identities["labels of the images"] = digest_of_file(self._images.folder / IMAGE_LABELS)
         return settings, identities
-
-    @property
-    def _across(self) -> int:
-        return cropped_tiles(self._recipe, self._inputs.require_images(self._recipe))
 
     def check(self) -> float:
         super().check()
         if self._asks_teacher:
-            return sum(self._teacher.try_out()[1]) * VIEWS * self._across**2 / self.epochs
-        if not isinstance(self._inputs.require_images(self._recipe), PlannedImages):
-            self._logits(self._stored())
+            tiles = cropped_tiles(self._recipe, self._images) ** 2
+            return sum(self._teacher.try_out()[1]) * VIEWS * tiles / self.epochs
+        if not isinstance(self._images, PlannedImages):
+            self._logits()
         return 0.0
 
     def downloads(self) -> list[Network]:
         return self._teacher.downloads() if self._asks_teacher else []
 
-    def _stored(self) -> ImageLabels:
-        folder = self._inputs.require_images(self._recipe).folder
-        if (labels := read_image_labels(folder)) is None:
+    def _logits(self) -> torch.Tensor:
+        """float32 [images, tiles, classes], in the order of the views' images and of the student's classes."""
+        folder = self._images.folder
+        if (labels := self.made_labels or read_image_labels(folder)) is None:
             raise RedistillError(
                 f"train.labels is image, but the images in {folder} have no labels of their own. Those come from a "
                 "teacher, from `redistill import`, or from a recover.loss that learns them. Set train.labels=hard."
             )
-        return labels
-
-    def _logits(self, labels: ImageLabels) -> torch.Tensor:
-        """float32 [images, tiles, classes], in the order of the views' images and of the student's classes."""
         logits = labels.table(self._source(), self.layout.model_info.classes, self.layout.columns)
         return logits.mean(1, keepdim=True) if self._recipe.relabel.shuffle_tiles > 1 else logits
 
-    def open(self, runtime: Runtime) -> OpenLabels:
+    def open(self, runtime: Runtime) -> tuple[Batches, Views]:
         views, temperature = self._views(runtime, runtime.ranks.part), self._recipe.train.temperature
         if self._asks_teacher:
-            classes = self.layout.columns, self.layout.class_names
-            self.made_labels = teacher_labels(self._source(), self._across, self._teacher, *classes, runtime)
-        logs = (self._logits(self.made_labels or self._stored()) / temperature).log_softmax(2)
+            across, classes = cropped_tiles(self._recipe, self._images), (self.layout.columns, self.layout.class_names)
+            self.made_labels = teacher_labels(self._source(), across, self._teacher, *classes, runtime)
+        logs = (self._logits() / temperature).log_softmax(2)
         across = math.isqrt(logs.shape[1])
 
         def batches(steps: range) -> Generator[Batch, None, None]:
@@ -242,7 +224,7 @@ class OwnLabels(HardLabels):
                     logits = temperature * (mixed - mixed.mean(1, keepdim=True))[: len(batch)]
                     yield replace(batch, logits=to_device(logits, runtime.device))
 
-        return OpenLabels(batches, views.fetch.cache.bytes)
+        return batches, views
 
 
 def _shares_of_tiles(boxes: np.ndarray, shapes: np.ndarray, across: int) -> torch.Tensor:

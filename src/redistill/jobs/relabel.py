@@ -25,7 +25,8 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
 from redistill.stages.relabel import Relabel
-from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.store.files import background_writes
+from redistill.store.manifest import Spec, manifest_of
 from redistill.training.learner import Scalars
 
 _ALWAYS_READ_BYTES = 250_000_000
@@ -68,7 +69,7 @@ class RelabelJob(Job):
 
         numbers = [number for shard in shards for number in shard]
         writes = {end: partial(write, shard) for end, shard in zip(accumulate(map(len, shards)), shards, strict=True)}
-        with ranks.apart(), writer, closing(self.batches(views, numbers, runtime)) as batches:
+        with ranks.apart(), background_writes(), closing(self.batches(views, numbers, runtime)) as batches:
             Driver(len(numbers), self.output.checkpoint(), replace(runtime, ranks=Ranks()), monitor).run(
                 step, looks=writes
             )
@@ -98,7 +99,7 @@ def _fit_codec(job: RelabelJob, views: Views, stage: Relabel, runtime: Runtime) 
 
 
 def _my_share(layout: Layout, writer: LabelWriter, runtime: Runtime, monitor: Monitor) -> list[range]:
-    """Of the shards that are missing or damaged. Starts the monitor at the right step."""
+    """This rank's share of the shards that are missing or damaged. Starts the monitor at the right step."""
     ranks = runtime.ranks
     unsound = [shard for shard in ranks.share(layout.shards()) if not writer.keep_if_sound(shard)]
     everyones = sorted((shard for part in ranks.gather(unsound) for shard in part), key=lambda shard: shard.start)
@@ -171,17 +172,14 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
         return reason
     if recipe.train.labels != "stored":
         return f"train.labels is {recipe.train.labels}"
-    folder = recipe.folder("relabel")
-    manifest = read_manifest(folder / MANIFEST)
-    if manifest and manifest.spec.kind == "labels" and "teacher" not in manifest.spec.inputs:
-        return f"the imported or compressed labels in {folder} are used as they are"
+    if (manifest := manifest_of(recipe, "relabel")) and "teacher" not in manifest.spec.inputs:
+        return f"the imported or compressed labels in {recipe.folder('relabel')} are used as they are"
     return None
 
 
 def read(recipe: Recipe, inputs: Products) -> Products:
     folder = recipe.folder("relabel")
-    manifest = read_manifest(folder / MANIFEST)
-    if manifest is None or manifest.spec.kind != "labels":
+    if (manifest := manifest_of(recipe, "relabel")) is None:
         return inputs
     if recipe.train.labels == "stored":
         inputs.require_images(recipe).require_labelled_by(LabelStore(folder))

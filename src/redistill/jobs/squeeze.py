@@ -1,7 +1,7 @@
 """Squeeze's job: the network, its batches, its identity and its files."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from redistill.sources.split import members_by_class
 from redistill.stages.squeeze import Squeeze
 from redistill.store.features import FEATURES, pack_features
 from redistill.store.files import pack_tensors
-from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.store.manifest import Spec, manifest_of
 from redistill.store.output import is_output
 from redistill.training.changing import changed_batches
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
@@ -49,12 +49,6 @@ class SqueezeJob(Job):
     epochs: int
     plans: RandomPlanner
     val: Source | None
-    has_batchnorm: bool
-
-    def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
-        if not self.has_batchnorm:
-            return super().on_its_ranks(runtime)
-        return ranks_for_batchnorm(self.plans.batch_size, self.recipe.squeeze, runtime)
 
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         whiten = whitening_of(self.recipe, self.inputs.split, self.model_info.preprocessing, runtime.device)
@@ -66,7 +60,7 @@ class SqueezeJob(Job):
         recipe, settings, model_info = self.recipe, self.recipe.squeeze, self.model_info
         preprocessing, train, seed = model_info.preprocessing, self.inputs.split.train, recipe.seed_of("squeeze")
         runtime.seed_torch(seed)
-        model = initial_model(model_info.model, initial_weights(settings), *shape_of(model_info))
+        model = initial_model(model_info.model, initial_weights(settings), *model_info.shape)
         schedule = settings, seed, self.epochs, self.plans.batches
         if settings.freeze:
             network = FrozenNetwork(
@@ -126,8 +120,8 @@ def plan(recipe: Recipe, inputs: Products) -> SqueezeJob:
     views = Augmentation(batch_size=settings.batch_size, crop="none", mix="none") if settings.freeze else settings
     plans = RandomPlanner(len(train), views, preprocessing.image_size, seed, "squeeze", balance=balance)
 
-    model, downloads = model_for_checks(model_info.model, initial_weights(settings), *shape_of(model_info))
-    flops = try_model(model_info.model, model, *shape_of(model_info))
+    model, downloads = model_for_checks(model_info.model, initial_weights(settings), *model_info.shape)
+    flops = try_model(model_info.model, model, *model_info.shape)
     val = validation_images(inputs.split, model_info.classes, tuple(range(classes)))
     val, _ = without_overlap(val, teacher.origins(), [], inputs.split, recipe.run_dir)
     what = f"a head on {model_info.model}" if settings.freeze else model_info.model
@@ -148,12 +142,9 @@ def plan(recipe: Recipe, inputs: Products) -> SqueezeJob:
         work = replace(
             work, files=lambda: [MODEL, FEATURES], disk_bytes=disk_bytes, cache_bytes=0, flops=flops * images
         )
-    outputs, trains_batchnorm = replace(inputs, teacher=teacher), has_batchnorm(model) and not settings.freeze
-    return SqueezeJob(recipe, inputs, output, work, outputs, model_info, epochs, plans, val, trains_batchnorm)
-
-
-def shape_of(model_info: ModelInfo) -> tuple[int, int, int]:
-    return len(model_info.classes.names), model_info.preprocessing.channels, model_info.preprocessing.image_size
+    elif has_batchnorm(model):
+        work = replace(work, on_its_ranks=partial(ranks_for_batchnorm, plans.batch_size, settings))
+    return SqueezeJob(recipe, inputs, output, work, replace(inputs, teacher=teacher), model_info, epochs, plans, val)
 
 
 def epochs_of(settings: Supervised, images: int) -> int:
@@ -189,7 +180,7 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
     if recipe.teacher.model == NO_TEACHER:
         return f"teacher.model is {NO_TEACHER}"
     folder = recipe.folder("squeeze")
-    if recipe.data.train is None and recipe.data.name is None and read_manifest(folder / MANIFEST):
+    if recipe.data.train is None and recipe.data.name is None and manifest_of(recipe, "squeeze"):
         return f"the teacher in {folder} is used as it is"
     if alone:
         return None
@@ -205,11 +196,9 @@ def read(recipe: Recipe, inputs: Products) -> Products:
     if recipe.teacher.weights is not None:
         network = Network(model=recipe.teacher.model, weights=recipe.teacher.weights)
         return replace(inputs, teacher=GivenTeacher(recipe, network, inputs.split))
-    folder = recipe.folder("squeeze")
-    manifest = read_manifest(folder / MANIFEST)
-    if manifest is None or manifest.spec.kind != "teacher" or recipe.teacher.model == NO_TEACHER:
+    if (manifest := manifest_of(recipe, "squeeze")) is None or recipe.teacher.model == NO_TEACHER:
         return inputs
-    model_info = manifest.details_as(TeacherDetails, folder).model_info
+    model_info = manifest.details_as(TeacherDetails, recipe.folder("squeeze")).model_info
     return replace(inputs, teacher=SqueezedTeacher(recipe, manifest.spec, model_info))
 
 

@@ -2,17 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from redistill.batches.render import render_floats
-from redistill.batches.stream import stream
 from redistill.batches.views import Batch, Views
 from redistill.fetcher import BatchKey
 from redistill.jobs.batching import in_columns, layout_for, planned_views
+from redistill.jobs.images import ImagesInfo
 from redistill.jobs.job import Products
 from redistill.jobs.originals import ORIGINAL, Original, whitening_of
 from redistill.jobs.origins import Origin
@@ -26,17 +25,11 @@ from redistill.runtime.context import Runtime, random_state
 from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
 from redistill.training.changing import changed_batches
-
-
-@dataclass(frozen=True)
-class OpenLabels:
-    batches: Callable[[range], Generator[Batch, None, None]]
-    """Gives this rank's rows of the batches of the given steps."""
-    cached_bytes: int
+from redistill.training.learner import Batches
 
 
 def replay_keys(steps: range, epochs: int, batches: int, seed: int) -> Iterator[BatchKey]:
-    """The stored batches in order. Each further time round them has its own order."""
+    """The stored batches in order. When they are reused, each further pass is shuffled."""
     order_of, order = 0, None
     for step in steps:
         lap, number = divmod(step, epochs * batches)
@@ -51,37 +44,42 @@ class LabelSource(ABC):
     whitens = False
     """Whether its batches come whitened already. Views that a teacher labels are whitened afterwards."""
     made_labels: ImageLabels | None = None
-    """Those that the teacher gave to images with none of their own, once this is open."""
+    """After `open`: the labels that the teacher gave to images with none of their own."""
 
     def __init__(self, recipe: Recipe, inputs: Products) -> None:
         self._recipe = recipe
         self._inputs = inputs
 
     @property
-    @abstractmethod
+    def _images(self) -> ImagesInfo:
+        return self._inputs.require_images(self._recipe)
+
+    @property
     def epochs(self) -> int:
-        """The student's."""
+        """The student's epochs."""
+        return self._recipe.train.epochs or self.layout.epochs
 
     @abstractmethod
     def identity(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The settings and inputs that it adds to the student's spec."""
 
     @abstractmethod
-    def open(self, runtime: Runtime) -> OpenLabels: ...
+    def open(self, runtime: Runtime) -> tuple[Batches, Views]:
+        """The labelled batches of any steps, and the views that they are drawn from."""
 
     @property
     def distinct_epochs(self) -> int:
-        """Those whose views have not come before."""
+        """The epochs whose views are no repeats of earlier ones."""
         return self.epochs
 
     @cached_property
     def whitening(self) -> Whitening | None:
-        """That in which the student works."""
+        """The whitening of the student's inputs, if it has one."""
         recipe, preprocessing = self._recipe, self.layout.model_info.preprocessing
         if self.original:
             return self.original.whitening(preprocessing)
-        if recipe.data.whiten != "none" and (images := self._inputs.require_images(recipe)).keeps_values:
-            return Original.read(images.folder / ORIGINAL).whitening(preprocessing)
+        if recipe.data.whiten != "none" and self._images.keeps_values:
+            return Original.read(self._images.folder / ORIGINAL).whitening(preprocessing)
         return whitening_of(recipe, self._inputs.split, preprocessing, torch.device("cpu"))
 
     def check(self) -> float:
@@ -94,32 +92,29 @@ class LabelSource(ABC):
     def origins(self) -> list[Origin]:
         """The real images behind the images and the labels, as far as they are known."""
         teacher = self._inputs.teacher
-        return [*self._inputs.require_images(self._recipe).origins(), *(teacher.origins() if teacher else [])]
+        return [*self._images.origins(), *(teacher.origins() if teacher else [])]
 
     def given_images(self) -> list[Source]:
-        return self._inputs.require_images(self._recipe).given()
-
-    def _stream(self, views: Views, steps: range, epochs: int, runtime: Runtime) -> Generator[Batch, None, None]:
-        return stream(views, replay_keys(steps, epochs, self.layout.batches, self._recipe.seed_of("train")), runtime)
+        return self._images.given()
 
 
 class FreshViews(LabelSource):
     """Views that are drawn as relabel would draw them, with no store."""
 
     @property
-    @abstractmethod
-    def _model_info(self) -> ModelInfo: ...
+    def _model_info(self) -> ModelInfo:
+        return self._inputs.require_teacher(self._recipe).model_info
 
-    @abstractmethod
-    def _teacher_identity(self) -> str: ...
+    def _teacher_identity(self) -> str:
+        return self._inputs.require_teacher(self._recipe).identity
 
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]
-        return layout_for(self._recipe, self._model_info, self._inputs.require_images(self._recipe))
+        return layout_for(self._recipe, self._model_info, self._images)
 
     @property
     def epochs(self) -> int:
-        return self._recipe.train.epochs or self._recipe.relabel.epochs
+        return self._recipe.train.epochs or self._recipe.relabel.epochs  # The layout would open the images.
 
     def identity(self) -> tuple[dict[str, Any], dict[str, str]]:
         recipe = self._recipe
@@ -127,14 +122,13 @@ class FreshViews(LabelSource):
         settings = recipe.settings(*(f"relabel.{key}" for key in keys), "data.skip_unreadable")
         if recipe.seed_of("relabel") != recipe.seed:
             settings["relabel.seed"] = recipe.relabel.seed
-        return settings, {"teacher": self._teacher_identity(), "images": self._inputs.require_images(recipe).identity}
+        return settings, {"teacher": self._teacher_identity(), "images": self._images.identity}
 
     def _views(self, runtime: Runtime, part: tuple[int, int]) -> Views:
-        return planned_views(self._recipe, self.layout, self._inputs.require_images(self._recipe), runtime.device, part)
+        return planned_views(self._recipe, self.layout, self._images, runtime.device, part)
 
     def _source(self) -> FolderSource:
-        images = self._inputs.require_images(self._recipe).open()
-        return in_columns(images, self.layout.model_info.classes, self.layout.columns)
+        return in_columns(self._images.open(), self.layout.model_info.classes, self.layout.columns)
 
     def _augmented(self, views: Views, steps: range, runtime: Runtime) -> Generator[Batch, None, None]:
         train, seed = self._recipe.train, self._recipe.seed_of("train")
@@ -146,8 +140,8 @@ class FreshViews(LabelSource):
 
     def _renderer_of_values(self, device: torch.device) -> Callable[[Plan, int], torch.Tensor] | None:
         """Draws views of the set's own values, which the image files clip and round."""
-        preprocessing, images = self.layout.model_info.preprocessing, self._inputs.require_images(self._recipe)
-        if self.original is None or (values := self.original.values_of(self._source(), images.folder)) is None:
+        preprocessing = self.layout.model_info.preprocessing
+        if self.original is None or (values := self.original.values_of(self._source(), self._images.folder)) is None:
             return None
         on_device = values.to(device).expand(-1, preprocessing.channels, -1, -1)
         mean, std = (0.0, 1.0) if self.original.is_whitened else preprocessing.tensors(device)

@@ -3,8 +3,9 @@
 import math
 import statistics
 from collections.abc import Generator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ from redistill.sources.memory import Memory
 from redistill.sources.source import Source
 from redistill.stages.train import Train
 from redistill.store.files import pack_tensors
-from redistill.store.manifest import MANIFEST, Spec, read_manifest, require_manifest
+from redistill.store.manifest import Spec, manifest_of, require_manifest
 from redistill.store.report import REPORT, ClassGroup, Growth, Report
 from redistill.training.augmentations import AUGMENTATIONS, Resizer, growing_sizes
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
@@ -59,15 +60,9 @@ class TrainJob(Job):
     preprocessing: Preprocessing
     """The student's own. It has one channel for grey images, even if the model repeats that for three."""
     channels: int
-    """Those that the model takes."""
+    """The channels that the model takes."""
     val: Source | None
     val_overlap: int
-    has_batchnorm: bool
-
-    def on_its_ranks(self, runtime: Runtime) -> AbstractContextManager[Runtime | None]:
-        if not self.has_batchnorm:
-            return super().on_its_ranks(runtime)
-        return ranks_for_batchnorm(self.labels.layout.batch_size, self.recipe.train, runtime)
 
     @property
     def uses_teacher(self) -> bool:
@@ -88,7 +83,7 @@ class TrainJob(Job):
 
     def _begin(self, runtime: Runtime) -> Training:
         settings, layout, seed = _with_own_rate(self.recipe), self.labels.layout, self.recipe.seed_of("train")
-        labels = self.labels.open(runtime)
+        labelled_batches, views = self.labels.open(runtime)
         runtime.seed_torch(seed, 1)
         model = initial_model(settings.model, initial_weights(settings), *self.shape)
         sizes = growing_sizes(settings.first_image_size, self.preprocessing.image_size)
@@ -96,14 +91,14 @@ class TrainJob(Job):
         whiten = None if self.labels.whitens else self._whitening(runtime)
 
         def batches(steps: range) -> Generator[Batch, None, None]:
-            with closing(labels.batches(steps)) as labelled:
+            with closing(labelled_batches(steps)) as labelled:
                 for step, batch in zip(steps, labelled, strict=True):
                     yield resize(
                         replace(batch, images=whiten(batch.images)) if whiten else batch, step / self.work.steps
                     )
 
         schedule = settings, seed, self.labels.epochs, layout.batches
-        spare = capacity_bytes(self.recipe.data.cache_mb) - labels.cached_bytes
+        spare = capacity_bytes(self.recipe.data.cache_mb) - views.fetch.cache.bytes
         if settings.freeze:
             network = self._frozen(model, runtime)
             features = EmbeddedBatches(batches, network.backbone, spare, runtime)
@@ -184,7 +179,7 @@ class TrainJob(Job):
 def _with_own_rate(recipe: Recipe) -> schema.Train:
     if recipe.train.lr != "own":
         return recipe.train
-    manifest = read_manifest(recipe.folder("recover") / MANIFEST)
+    manifest = manifest_of(recipe, "recover")
     if manifest is None or not manifest.details.get("student_lr", 0) > 0:
         raise _no_own_rate(recipe)
     return recipe.train.model_copy(update={"lr": manifest.details["student_lr"]})
@@ -231,13 +226,10 @@ def plan(recipe: Recipe, inputs: Products) -> TrainJob:
         warn("there are no validation images, so the student gets no score. Set data.val.")
     val, overlap = without_overlap(val, labels.origins(), labels.given_images(), inputs.split, recipe.run_dir)
 
-    model, downloads = model_for_checks(
-        settings.model, initial_weights(settings), columns, channels, preprocessing.image_size
-    )
+    shape = columns, channels, preprocessing.image_size
+    model, downloads = model_for_checks(settings.model, initial_weights(settings), *shape)
     sizes = growing_sizes(settings.first_image_size, preprocessing.image_size)
-    forward_flops = statistics.fmean(
-        try_model(settings.model, model, columns, channels, image_size) for image_size in sizes
-    )
+    forward_flops = statistics.fmean(try_model(settings.model, model, columns, channels, size) for size in sizes)
     views = layout.views * labels.epochs
     what = settings.model
     passes = 3 * views
@@ -257,10 +249,9 @@ def plan(recipe: Recipe, inputs: Products) -> TrainJob:
         downloads=[*labels.downloads(), *downloads],
     )
     output = output_for(recipe.folder("train"), spec(recipe, inputs))
-    trains_batchnorm = has_batchnorm(model) and not settings.freeze
-    return TrainJob(
-        recipe, inputs, output, work, inputs, labels, preprocessing, channels, val, overlap, trains_batchnorm
-    )
+    if has_batchnorm(model) and not settings.freeze:
+        work = replace(work, on_its_ranks=partial(ranks_for_batchnorm, layout.batch_size, settings))
+    return TrainJob(recipe, inputs, output, work, inputs, labels, preprocessing, channels, val, overlap)
 
 
 def images_to_embed(recipe: Recipe, labels: LabelSource, val: Source | None, preprocessing: Preprocessing) -> int:

@@ -2,10 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Self
 
 from redistill.errors import RedistillError
 from redistill.labels.codecs import Choice, Fitted
@@ -13,7 +11,7 @@ from redistill.labels.codecs.base import Budget, Labelled, Shape
 from redistill.labels.store import CATALOG, CODEC, Catalog, Layout, Shard, pack_shard, seal_of, shard_name
 from redistill.recipe.schema import Encoding
 from redistill.runtime.console import Progress, say, size_text
-from redistill.store.files import digest_of_file, require_space
+from redistill.store.files import background_writes, digest_of_file, in_background, require_space
 from redistill.store.manifest import FileEntry, Spec
 from redistill.store.output import Output
 
@@ -41,23 +39,13 @@ def choose_codec(settings: Encoding, spec: Spec, layout: Layout, plan_bytes: int
 
 
 class LabelWriter:
-    """Encodes and writes each shard in the background, while the next is computed."""
+    """Inside `background_writes`, each shard is encoded and written while the next is computed."""
 
     def __init__(self, output: Output, layout: Layout, fitted: Fitted) -> None:
         self._output, self._layout, self._fitted = output, layout, fitted
         self._seal = seal_of(output.spec, fitted.codec.name, fitted.pack())
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
         self._listed = manifest.files if (manifest := output.manifest()) else {}
         self.files: dict[str, FileEntry] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._thread.shutdown()
-        if not isinstance(error[1], Exception):
-            self._wait()
 
     def keep_if_sound(self, batches: range) -> bool:
         """Whether an earlier run left this shard, whole."""
@@ -78,13 +66,7 @@ class LabelWriter:
             name = shard_name(batches)
             self.files[name] = self._output.write(name, pack_shard(records, batches, self._seal))
 
-        self._wait()
-        self._pending = self._thread.submit(work)
-
-    def _wait(self) -> None:
-        if self._pending is not None:
-            pending, self._pending = self._pending, None
-            pending.result()
+        in_background(work)
 
     def finish(self, catalog: Catalog, shards: dict[str, FileEntry]) -> None:
         """`shards`: those of every rank."""
@@ -116,14 +98,14 @@ def write_store(
     output.check_free(layout.file_names())
     if output.is_finished(deep=True):
         return
-    require_space(
-        output.folder, layout.epochs * layout.views * fitted.codec.bits // 8, "Choose a folder on another disk."
-    )
+    logit_bytes = layout.epochs * layout.views * fitted.codec.bits // 8
+    require_space(output.folder, logit_bytes, "Choose a folder on another disk.")
     with output.locked():
         output.clear()
         output.begin(layout.file_names(), {})
         progress = Progress("writing labels", layout.epochs * layout.batches, unit="batch")
-        with LabelWriter(output, layout, fitted) as writer:
+        writer = LabelWriter(output, layout, fitted)
+        with background_writes():
             for shard in layout.shards():
                 writer.write(shard, list(islice(batches, len(shard))))
                 progress.advance(len(shard))

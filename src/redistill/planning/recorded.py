@@ -18,10 +18,10 @@ from redistill.labels.store import Layout
 from redistill.methods.grouping import slots_of
 from redistill.models.info import ModelInfo
 from redistill.recipe.loading import Stated, changed
-from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
+from redistill.recipe.schema import DEFAULTS, Recipe
 from redistill.runtime.console import notice
 from redistill.sources.split import Split
-from redistill.store.manifest import MANIFEST, Manifest, read_manifest
+from redistill.store.manifest import Manifest, manifest_of
 from redistill.store.output import other_owner
 
 _SKIP = "data.skip_unreadable"
@@ -29,8 +29,7 @@ _TEMPERATURE = "relabel.temperature"
 
 
 def used_manifest(recipe: Recipe, stage: Stage) -> Manifest | None:
-    manifest = read_manifest(recipe.folder(stage.name) / MANIFEST) if stage.is_read(recipe) else None
-    return manifest if manifest and manifest.spec.kind == STAGES[stage.name] else None
+    return manifest_of(recipe, stage.name) if stage.is_read(recipe) else None
 
 
 def with_recorded_split(

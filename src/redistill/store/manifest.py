@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from redistill.errors import RedistillError
-from redistill.recipe.schema import STAGES
+from redistill.recipe.schema import STAGES, Recipe
 from redistill.recipe.source_code import CODE_INPUTS
 from redistill.recipe.stored import FORMAT_1_DEFAULTS, UNLISTED, upgraded
 from redistill.store.files import digest, digest_of_file, digest_of_json, write_whole
@@ -192,6 +192,12 @@ def read_manifest(path: Path) -> Manifest | None:
     except ValidationError as error:
         raise RedistillError(f"{damaged}: {_first_problem(error)}") from None
     return manifest.model_copy(update={"spec": _from_format_1(manifest.spec)}) if version == 1 else manifest
+
+
+def manifest_of(recipe: Recipe, stage: str) -> Manifest | None:
+    """None unless the stage has finished in the recipe's folder for it."""
+    manifest = read_manifest(recipe.folder(stage) / MANIFEST)
+    return manifest if manifest and manifest.spec.kind == STAGES[stage] else None
 
 
 def require_manifest(folder: Path, kind: str, command: str) -> Manifest:

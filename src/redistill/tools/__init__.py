@@ -2,10 +2,9 @@
 
 inspect, verify, compress    `inspection`, `compression`
 add, dataset                 `adding`, `image_set`
-predict, export              `student`
+predict, export              `predicting` and `exporting`, with `student`
 pack, push, pull             `packing` and `pulling`, with `pack_format`, `distilled_set`, `card` and `older_packs`
-import                       `tensor_import` and `imported_folder`, with `tensor_files`, `label_order`, `likeness`
-                             and `whitening`
+import                       `tensor_import` and `imported_folder`, with `tensor_files`, `label_order` and `likeness`
 
 `run_folder` finds the outputs, and `pictures` draws them. A file whose name the user chose is written through
 `outputs.replacing`.

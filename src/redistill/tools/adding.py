@@ -28,10 +28,10 @@ from redistill.sources.memory import RECORD, SPLITS, Memory, MemoryRecord
 from redistill.sources.source import Source
 from redistill.sources.split import Split
 from redistill.store.files import locked, write_whole
-from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.manifest import MANIFEST, manifest_of, read_manifest
 from redistill.store.output import Differs, is_inside
 from redistill.tools.image_set import ImageSet, open_images
-from redistill.tools.pack_format import OF_THE_REAL_IMAGES
+from redistill.tools.pack_format import READING_KEYS
 from redistill.tools.pulling import unpack
 from redistill.tools.real_content import RealContent
 
@@ -39,7 +39,7 @@ _SCRATCH, _LOCK = ".adding-", ".lock-memory"
 _CHECKED_PHOTOS = 1000
 _MOST_TINT = 16  # The gap between a pixel's channels that compression may leave in a grey photo.
 
-_OF_THE_OLD_IMAGES = (
+_OLD_IMAGE_KEYS = (
     "recover.ipc",
     "recover.image_size",
     "recover.mosaic",
@@ -47,7 +47,7 @@ _OF_THE_OLD_IMAGES = (
     "data.fit",
     "data.draft_size",
 )
-_OF_THE_OLD_DATA = ("data.name", "data.split_seed", *OF_THE_REAL_IMAGES)
+_OLD_DATA_KEYS = ("data.name", "data.split_seed", *READING_KEYS)
 _SET_BY_ADD = (
     "run_dir",
     "data.train",
@@ -63,7 +63,7 @@ def add(
     run: Path, data: Path, val: Path | None, out: Path, overrides: Mapping[str, Any], dry_run: bool = False
 ) -> Recipe:
     """Returns the new run's recipe. A refusal or a dry run leaves `out` as it was."""
-    if fixed := [key for key in (*_OF_THE_OLD_IMAGES, *_SET_BY_ADD) if key in overrides]:
+    if fixed := [key for key in (*_OLD_IMAGE_KEYS, *_SET_BY_ADD) if key in overrides]:
         raise RedistillError(f"{listed(fixed)} must follow from the old run and the arguments. Leave it out of --set.")
     if is_inside(out, run) or is_inside(run, out):
         raise RedistillError(f"--out {out} must lie apart from {run}, which is never changed. Choose a new folder.")
@@ -72,7 +72,7 @@ def add(
     if out.is_file() or (holds_files and not (out / MEMORY / RECORD).is_file()):
         raise is_taken
 
-    with no_repeats(), _undone_unless_begun(out) as written, ExitStack() as scratch_in_use:
+    with no_repeats(), _undone_unless_begun(out) as undo, ExitStack() as scratch_in_use:
         scratch = scratch_in_use.enter_context(_scratch_in(out))
         if run.is_file():
             unpack(run, str(run), scratch / "pack", max_gb=500)
@@ -89,7 +89,7 @@ def add(
             _require_same_colours(old, photos, recipe, asked="data.channels" in overrides)
         _announce(memory, photos)
         if not dry_run:
-            written += _keep(memory, out)
+            _keep(memory, out, undo)
             scratch_in_use.close()
         recipe = changed(recipe, {"data.memory": memory.folder if dry_run else out / MEMORY})
         recipe = for_added_images(recipe, overrides)
@@ -103,7 +103,7 @@ def add(
 def _extending(old: ImageSet, run: Path, defaults: dict[str, Any]) -> Recipe:
     """The old recipe, as the images were made, with their size and colours stated, and no folder of the old run."""
     recipe, model_info = old.recipe, old.layout.model_info
-    manifest = read_manifest(recipe.folder("recover") / MANIFEST)
+    manifest = manifest_of(recipe, "recover")
     refusal = f"{run} cannot be added to"
     if manifest is None or are_given(recipe.folder("recover")):
         raise RedistillError(f"{refusal}: recover did not make its images, so there is no method to make more with.")
@@ -123,7 +123,7 @@ def _extending(old: ImageSet, run: Path, defaults: dict[str, Any]) -> Recipe:
     if not model_info.classes.named:
         raise RedistillError(f"{refusal}: its classes have no names to match the new ones by. Set teacher.classes.")
 
-    changes: dict[str, Any] = {key: defaults[key] for key in _OF_THE_OLD_DATA}
+    changes: dict[str, Any] = {key: defaults[key] for key in _OLD_DATA_KEYS}
     changes |= model_info.preprocessing.as_settings()
     changes |= {f"{stage}.dir": None for stage in STAGES} | {"recover.classes": None, "recover.ipc_start": None}
     side = recipe.recover.image_size or model_info.preprocessing.image_size
@@ -198,31 +198,29 @@ def _scratch_in(out: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _keep(memory: Memory, out: Path) -> list[Path]:
-    """Moves the memory into the run, unless it is there. Returns what this wrote."""
+def _keep(memory: Memory, out: Path, undo: ExitStack) -> None:
+    """Moves the memory into the run, unless it is there."""
     with locked(out, _LOCK, wait_seconds=3600):  # Every rank comes here.
         if (out / MEMORY).exists():
-            return []
+            return
         # The marker comes first, so that a data set around `out` never takes the memory for its own images.
         write_whole(out / RUN_MARKER, json.dumps(DEFAULTS).encode())
         memory.folder.rename(out / MEMORY)
-    return [out / MEMORY, out / RUN_MARKER, out / _LOCK]
+    for name in (RUN_MARKER, _LOCK):
+        undo.callback((out / name).unlink, missing_ok=True)
+    undo.callback(shutil.rmtree, out / MEMORY)
 
 
 @contextmanager
-def _undone_unless_begun(out: Path) -> Iterator[list[Path]]:
-    """Gives a list for what is written. That and any new folders are removed, unless a stage has begun."""
+def _undone_unless_begun(out: Path) -> Iterator[ExitStack]:
+    """Gives a stack of clean-ups. They run, and any new folders are removed, unless a stage has begun."""
     new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
-    written: list[Path] = []
+    undo = ExitStack()
     try:
-        yield written
+        yield undo
     finally:
         if not (out / SAVED_NAME).exists():
-            for path in written:
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+            undo.close()
             for folder in new_folders:
                 with suppress(OSError):  # Another rank is still using it.
                     folder.rmdir()

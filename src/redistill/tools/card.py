@@ -16,7 +16,7 @@ from redistill.recipe.types import location_text
 from redistill.runtime.console import notice, size_text
 from redistill.sources.hub import is_hub
 from redistill.sources.registry import EMBEDDED, PUBLIC_NAMES
-from redistill.store.manifest import MANIFEST, Manifest, read_manifest
+from redistill.store.manifest import Manifest, manifest_of
 from redistill.store.report import REPORT, Report
 from redistill.tools.distilled_set import DistilledSet
 from redistill.tools.pack_format import PICTURE, WITHHELD, portable_manifest, without_paths
@@ -210,7 +210,7 @@ def _baselines(found: DistilledSet, student: Manifest, report: Report) -> str | 
 def _making(found: DistilledSet) -> str:
     recipe, labels = found.recipe, found.labels.manifest if found.labels else None
     teacher = _model(found.layout.model_info.model)
-    squeezed = None if recipe.teacher.weights else read_manifest(recipe.folder("squeeze") / MANIFEST)
+    squeezed = None if recipe.teacher.weights else manifest_of(recipe, "squeeze")
     if squeezed is not None and squeezed.details.get("top1") is not None:
         teacher += f", which scored {squeezed.details['top1']:.1f} %"
     teacher += "".join(f"; with {_model(network.model)}" for network in recipe.teacher.ensemble)

@@ -17,7 +17,7 @@ from redistill.recipe.stored import STORED
 from redistill.runtime.console import notice
 from redistill.sources.class_list import open_set
 from redistill.sources.folder import FolderSource
-from redistill.store.manifest import MANIFEST, Manifest, read_manifest
+from redistill.store.manifest import MANIFEST, Manifest, manifest_of, read_manifest
 from redistill.store.output import is_same
 from redistill.tools.real_content import RealContent
 from redistill.tools.run_folder import RunFolder
@@ -55,7 +55,7 @@ def read_set(folder: Path) -> DistilledSet:
     recipe = outputs.recipe
     if recipe is None or not (outputs.is_run or "student" in outputs.finished):
         raise RedistillError(f"{folder} is not a run folder or a student's, with its recipe. Name a finished run.")
-    student = read_manifest(recipe.folder("train") / MANIFEST)
+    student = manifest_of(recipe, "train")
     if student is not None:
         recipe = changed(recipe, {key: value for key, value in student.spec.settings.items() if key in DEFAULTS})
     if recipe.train.labels == "online":
@@ -101,7 +101,7 @@ def read_set(folder: Path) -> DistilledSet:
 def _without_manifest(recipe: Recipe) -> Recipe:
     """For images that are packed as pixels alone. Those are only the chosen classes', and bring no learnt rate."""
     changes: dict[str, Any] = {"recover.classes": None}
-    stale = read_manifest(recipe.folder("recover") / MANIFEST)
+    stale = manifest_of(recipe, "recover")
     if recipe.train.lr == "own" and stale and "student_lr" in stale.details:
         changes["train.lr"] = stale.details["student_lr"]
     return changed(recipe, changes)

@@ -19,7 +19,7 @@ from redistill.labels.store import Layout
 from redistill.recipe.schema import Recipe
 from redistill.sources.folder import FolderSource
 from redistill.sources.listing import has_images
-from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.manifest import manifest_of
 from redistill.store.output import is_claimed
 from redistill.tools.run_folder import RunFolder
 
@@ -93,7 +93,7 @@ def _own_probabilities(found: ImageSet) -> torch.Tensor:
 
 def labels_made_for_student(recipe: Recipe) -> ImageLabels | None:
     """Those that the teacher gave to images with none of their own, unless the images have changed since."""
-    student = read_manifest(recipe.folder("train") / MANIFEST)
+    student = manifest_of(recipe, "train")
     if student and student.spec.inputs.get("images") == read_products(recipe, "train").require_images(recipe).identity:
         return read_image_labels(recipe.folder("train"))
     return None

@@ -39,14 +39,14 @@ PLACE_KEYS = (
 )
 """Keys that make a command read, write or download something outside the run folder. A pack sets none."""
 
-_OF_THE_MACHINE = (
+_MACHINE_KEYS = (
     "runtime.device",
     "runtime.workers",
     "runtime.checkpoint_seconds",
     "data.cache_mb",
     "data.max_unpack_gb",
 )
-OF_THE_REAL_IMAGES = (
+READING_KEYS = (
     *("data.image_column", "data.label_column", "data.group_column", "data.unlabelled"),
     *("data.listing", "data.always_hold_out", "data.decided"),
 )
@@ -124,7 +124,7 @@ def write_pack(path: Path, files: Iterable[tuple[str, bytes]]) -> None:
 def portable_recipe(recipe: Recipe, paths: Collection[Any]) -> Recipe:
     """The recipe without paths. It trains the same student from the run folder alone."""
     values = {key: without_paths(value, paths) for key, value in recipe.flat().items() if key != "run_dir"}
-    values |= {key: DEFAULTS[key] for key in (*PLACE_KEYS, *_OF_THE_MACHINE, *OF_THE_REAL_IMAGES)}
+    values |= {key: DEFAULTS[key] for key in (*PLACE_KEYS, *_MACHINE_KEYS, *READING_KEYS)}
     values["train.original"] = None if recipe.train.original is None else "auto"
     values["data.name"] = EMBEDDED if recipe.data.name == EMBEDDED else None
     return changed(recipe, values)

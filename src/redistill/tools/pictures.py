@@ -19,7 +19,7 @@ from redistill.runtime.console import notice
 from redistill.sources.class_list import open_set
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
-from redistill.store.manifest import MANIFEST, read_manifest
+from redistill.store.manifest import manifest_of
 from redistill.store.report import Report
 from redistill.tools.outputs import is_replaceable, replacing
 
@@ -110,7 +110,7 @@ def write_contact_sheet(recipe: Recipe) -> Path | None:
     Returns None if recover made no images, or if a file of the user's has the name.
     """
     file = recipe.run_dir / "contact-sheet.png"
-    if read_manifest(recipe.folder("recover") / MANIFEST) is None:
+    if manifest_of(recipe, "recover") is None:
         return None
     if not is_replaceable(file):
         notice(f"{file} is left as it is, and does not show this student")
