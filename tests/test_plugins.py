@@ -245,7 +245,7 @@ def test_a_plugin_takes_a_built_in_name_with_a_notice_and_a_presets_keys_are_che
 
 def test_the_manuals_parts_work_as_they_are_printed(cli, config, finished, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
-    (tmp_path / "from_the_manual.py").write_text("\n".join(blocks[:6]))
+    (tmp_path / "from_the_manual.py").write_text("\n".join(blocks[:7]))
     changes = {"recover.start": "blend", "recover.optimise": False, "recover.options.images": 14}
     changes |= {"train.loss": "huber", "train.options.delta": 2, "squeeze.dir": finished / "teacher"}
     cli("run", "--config", config, "--run-dir", "run", "--plugin", "from_the_manual.py", *sets(changes))
@@ -257,6 +257,10 @@ def test_the_manuals_parts_work_as_they_are_printed(cli, config, finished, tmp_p
     changes |= {"train.labels": "image", "train.augmentation": "noise", "recover.iterations": 20, "recover.lr": 0.05}
     cli("run", "--config", config, "--run-dir", "more", *sets(changes))
     losses = logged(tmp_path / "more", "recover")
+    changes = {"recover.algorithm": "features", "recover.start": "real", "train.labels": "hard", "experts.epochs": 1}
+    cli("run", "--config", config, "--run-dir", "algorithm", *sets(changes | {"experts.runs": 1}))
+    first, *_, last = logged(tmp_path / "algorithm", "recover")[:6]
+    assert last < first
     assert losses[19] < losses[0] and len(read_image_labels(tmp_path / "more/images").logits) == 9
 
 
