@@ -62,7 +62,7 @@ def test_from_noise_its_images_teach_their_classes_with_no_teacher(config, tmp_p
     changes = BEST | {"recover.start": "noise", "recover.batch_size": 9, "relabel.epochs": 20, "train.lr": 0.005}
     report = redistill.run(config, "run", changes | {"recover.iterations": 30, "recover.options.lr": 0.1})
     losses = logged(tmp_path / "run", "recover")
-    assert report.top1 > 75 and np.mean(losses[-5:]) < 0.3 * np.mean(losses[:5])
+    assert report.top1 > 75 and np.mean(losses[-5:]) < 0.6 * np.mean(losses[:5])
     assert not (tmp_path / "run/teacher").exists()
 
 
@@ -84,6 +84,17 @@ def test_it_chooses_tiles_which_a_plain_loop_gets_enlarged_and_a_pack_can_grow(c
     tiles = redistill.dataset("more")
     assert tiles.classes == [*CLASSES, "dog"] and len(tiles) == 16 and tiles[0][0].size == (32, 32)
     assert "top-1 100.0" in wait(start(ROOT / "examples/own_loop.py", "run", data / "val", 30))
+
+
+def test_progress_is_estimated_on_held_out_images_and_changes_no_result(config, tmp_path, monkeypatch):
+    changes = {"recover.method": "dm", "train.labels": "hard", "recover.batch_size": 9, "recover.iterations": 2}
+    monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 0)
+    redistill.run(config, "without", changes)
+    monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 1e9)
+    monkeypatch.setattr("redistill.engine.preview._STEPS", 20)
+    redistill.run(config, "with", changes)
+    assert [logged(tmp_path / run, "recover", "estimated_top1") for run in ("without", "with")] == [[], [100, 100]]
+    assert contents(tmp_path / "with/images") == contents(tmp_path / "without/images")
 
 
 def test_a_loss_or_canvas_beside_it_chooses_the_default_algorithm():

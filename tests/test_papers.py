@@ -143,6 +143,14 @@ def test_each_papers_recipe_runs_beside_its_baseline(data, method):
     assert "error" not in row and len(row["top1"]) == len(row["baselines"]["random"]["top1"]) == 1
 
 
+@pytest.mark.parametrize(("name", "weights"), [("alexnet_dc", 1_872_202), ("vgg11_dc", 9_231_114)])
+def test_the_networks_of_other_architectures_have_the_papers_sizes(name, weights):
+    """The counts are those of the classes in the DC paper's repository."""
+    assert sum(weight.numel() for weight in build_model(name, 10, 3, 32).parameters()) == weights
+    for channels, size in ((1, 28), (3, 64)):
+        assert build_model(name, 7, channels, size)(torch.zeros(2, channels, size, size)).shape == (2, 7)
+
+
 def test_idcs_student_sees_each_tile_once_an_epoch_and_mixes_after_augmenting(data, tmp_path):
     before, after = [], []
 

@@ -1,7 +1,7 @@
 """Recover's job: which groups of images each rank makes, and driving their steps."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -12,6 +12,8 @@ from torch import nn
 
 from redistill.batches.cache import capacity_bytes
 from redistill.engine.driver import Driver
+from redistill.engine.preview import Preview
+from redistill.errors import RedistillError
 from redistill.jobs.job import Job
 from redistill.jobs.originals import zca_of
 from redistill.jobs.results import Results
@@ -52,11 +54,11 @@ class RecoverJob(Job):
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         """Each rank makes its share of the groups. Then they meet, and the manifest is written."""
         context = self.context(runtime, self.teacher.loaders() if self.teacher else [])
-        passes = self._my_passes(runtime, monitor)
+        passes, preview = self._my_passes(runtime, monitor), Preview(partial(self._validation, context))
         with runtime.ranks.apart(), background_writes(), closing(context):
             for keys in passes:
                 runtime.watch.stop_if_asked()
-                made = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor)
+                made = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor, preview)
                 self.results.save(keys, made, context.space, self._checkpoint(keys))
         if self.teacher and self.needs[-1].teacher_share == 1 and any(needs.has_parts for needs in self.needs):
             self._report_recognition(runtime)
@@ -64,7 +66,9 @@ class RecoverJob(Job):
             if runtime.ranks.first:
                 self.results.finish(self.groups, context.space, runtime)
 
-    def _make(self, keys: list[GroupKey], context: RecoverContext, runtime: Runtime, monitor: Monitor) -> Distilled:
+    def _make(
+        self, keys: list[GroupKey], context: RecoverContext, runtime: Runtime, monitor: Monitor, preview: Preview
+    ) -> Distilled:
         settings = self.recipe.recover
         if not settings.optimise:  # RDED, random images and the coresets choose real images, and stop.
             start = starting_images(Group(keys[0], context))
@@ -80,14 +84,25 @@ class RecoverJob(Job):
         stage = Recover(Group(keys[0], context, keys[1:], driver.done))
         rows = context.mosaic.tiles * sum(key.rows for key in keys)
 
-        def draw() -> None:
-            monitor.picture("images", context.space.to_pixels(stage.result().images.detach()))
+        def show() -> None:
+            images = stage.result().images.detach()
+            monitor.picture("images", context.space.to_pixels(images))
+            if (top1 := preview.top1(images, stage.group)) is not None:
+                monitor.numbers(estimated_top1=top1)
 
-        looks = dict.fromkeys([*range(0, total, max(1, total // pictures)), total], draw)
+        looks = dict.fromkeys([*range(0, total, max(1, total // pictures)), total], show)
         driver.run(lambda number: (rows, stage.step(number)), stage.state, looks)
         if context.real_images:
             context.real_images.forget()
         return stage.result()
+
+    def _validation(self, context: RecoverContext) -> RealImages | None:
+        with suppress(RedistillError):  # Train says what is wrong with them.
+            if val := self.inputs.split.val:
+                return RealImages(
+                    val, self.results.model_info.classes.indices(val.classes, val.where), context.space, 0
+                )
+        return None
 
     def pass_size(self, runtime: Runtime) -> int:
         """The most images, or tiles, that the teacher sees at once."""

@@ -76,8 +76,7 @@ class InstanceNorm(nn.GroupNorm):
 
 def instance_norm_convnet(num_classes: int, channels: int, image_size: int, depth: int) -> nn.Module:
     """The ConvNet of the DC, DM and MTT papers, with their names for its tensors."""
-    is_mnist = channels == 1 and image_size == 28  # Those papers pad such images to 32 px in the first layer.
-    padded_size = 32 if is_mnist else image_size
+    padded_size = image_size + 2 * _mnist_padding(channels, image_size)
     if padded_size < 2**depth:
         raise RedistillError(
             f"conv{depth}_in needs {2**depth} px or more. Choose a smaller depth, or raise data.image_size."
@@ -85,10 +84,40 @@ def instance_norm_convnet(num_classes: int, channels: int, image_size: int, dept
     layers: list[nn.Module] = []
     for block in range(depth):
         inputs = channels if block == 0 else 128
-        padding = 3 if block == 0 and is_mnist else 1
+        padding = 1 + (0 if block else _mnist_padding(channels, image_size))
         layers += [nn.Conv2d(inputs, 128, 3, padding=padding), InstanceNorm(128, 128), nn.ReLU(), nn.AvgPool2d(2)]
-    classifier = nn.Linear(128 * (padded_size // 2**depth) ** 2, num_classes)
-    return nn.Sequential(OrderedDict(features=nn.Sequential(*layers), flatten=nn.Flatten(), classifier=classifier))
+    return _classifier(layers, 128 * (padded_size // 2**depth) ** 2, num_classes)
+
+
+def alexnet_dc(num_classes: int, channels: int, image_size: int) -> nn.Module:
+    """The small AlexNet of the DC paper's tables of other architectures."""
+    layers: list[nn.Module] = []
+    for width, kernel, pools in ((128, 5, True), (192, 5, True), (256, 3, False), (192, 3, False), (192, 3, True)):
+        padding = kernel // 2 + (0 if layers else _mnist_padding(channels, image_size))
+        layers += [nn.Conv2d(channels, width, kernel, padding=padding), nn.ReLU(), *[nn.MaxPool2d(2)] * pools]
+        channels, image_size = width, (image_size + 2 * padding - kernel + 1) >> pools
+    return _classifier(layers, channels * image_size**2, num_classes, "fc")
+
+
+def vgg11_dc(num_classes: int, channels: int, image_size: int) -> nn.Module:
+    """Their VGG-11, with instance norm."""
+    layers: list[nn.Module] = []
+    for number, width in enumerate((64, 128, 256, 256, 512, 512, 512, 512)):
+        padding, pools = 1 + (0 if layers else _mnist_padding(channels, image_size)), number in (0, 1, 3, 5, 7)
+        layers += [nn.Conv2d(channels, width, 3, padding=padding), InstanceNorm(width, width), nn.ReLU()]
+        layers += [nn.MaxPool2d(2)] * pools
+        channels, image_size = width, (image_size + 2 * padding - 2) >> pools
+    return _classifier(layers, channels * image_size**2, num_classes)
+
+
+def _mnist_padding(channels: int, image_size: int) -> int:
+    """Those papers pad grey images of 28 px to 32 in the first layer."""
+    return 2 if (channels, image_size) == (1, 28) else 0
+
+
+def _classifier(layers: list[nn.Module], features: int, num_classes: int, name: str = "classifier") -> nn.Module:
+    parts = {"features": nn.Sequential(*layers), "flatten": nn.Flatten(), name: nn.Linear(features, num_classes)}
+    return nn.Sequential(OrderedDict(parts))
 
 
 def resnet_small(num_classes: int, channels: int, depth: int) -> nn.Module:

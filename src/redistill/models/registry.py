@@ -19,6 +19,8 @@ Factory = Callable[..., nn.Module]
 
 _BUILT_IN: dict[str, Factory] = {
     "convnet": convnets.convnet,
+    "alexnet_dc": convnets.alexnet_dc,
+    "vgg11_dc": convnets.vgg11_dc,
     **{f"conv{depth}": partial(convnets.batch_norm_convnet, depth=depth) for depth in (3, 4, 5, 6)},
     **{f"conv{depth}_in": partial(convnets.instance_norm_convnet, depth=depth) for depth in (3, 4, 5)},
     **{f"resnet{depth}_small": partial(convnets.resnet_small, depth=depth) for depth in (18, 34, 50, 101, 152)},
