@@ -32,7 +32,7 @@ from redistill.models.frozen import example_for, frozen, place
 from redistill.models.registry import build_model
 from redistill.models.stem import speed_up_stem
 from redistill.models.whitening import Space
-from redistill.pipeline import plan_command
+from redistill.planning.planner import Planner
 from redistill.recipe import schema
 from redistill.recipe.loading import load_recipe
 from redistill.runtime import hardware
@@ -41,6 +41,7 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import metrics_file, read_rows
 from redistill.stages.recover import Recover
 from redistill.stages.train import Train
+from redistill.store.files import background_writes
 from redistill.training.learner import Learner, forward
 
 RECIPE = "imagenet1k-sre2l"
@@ -171,14 +172,15 @@ class Bench:
         runtime, steps = self.runtime, self.case.steps
         recipe = load_recipe(RECIPE, self.folder / "timed", self.settings | {"recover.dir": self.folder / "images"})
         with quietly():
-            ((_, job),) = plan_command(recipe, ["relabel"], overwrite=False)[0].jobs
+            ((_, job),) = Planner(overwrite=False).plan(recipe, names=["relabel"]).jobs
         stage = job.stage(runtime)
         views = planned_views(recipe, job.layout, job.inputs.require_images(recipe), self.device)
         batches = job.batches(views, count(), runtime)
         codec = unpack_codec((self.store.folder / CODEC).read_bytes())
 
         def ours() -> None:  # A whole shard, waiting for it to reach the disk.
-            with LabelWriter(job.output, job.layout, codec) as writer:
+            writer = LabelWriter(job.output, job.layout, codec)
+            with background_writes():
                 for batch in islice(batches, steps):
                     stage.step(batch)
                 writer.write(range(steps), stage.collect())
