@@ -21,15 +21,15 @@ from redistill.sources.source import Source
 
 # Whole images wait in shared memory for the kernel. Larger photos than this allows are cropped in the worker.
 _MOST_WHOLE_BYTES = 64 << 20
-_IMAGES_A_PIECE = 12  # Fewer would not repay their handing over.
+_IMAGES_A_PIECE = 12  # With fewer, passing them between processes costs more than a worker saves.
 
 Decoded = tuple[Packed, np.ndarray] | torch.Tensor
 """Whole images with the crops to cut from them, or uint8 [n, image_size, image_size, channels] that are already cut."""
 
 
-def _decode(source: Source, channels: int, fused: bool, order: tuple[np.ndarray, int]) -> Decoded:
-    """The half that runs in a worker. `order` has the crops and their image size."""
-    crops, image_size = order
+def _decode(source: Source, channels: int, fused: bool, request: tuple[np.ndarray, int]) -> Decoded:
+    """The half that runs in a worker. `request` has the crops and their image size."""
+    crops, image_size = request
     distinct, positions = np.unique(crops[:, 0], return_inverse=True)
     images = source.read(distinct, channels)
     if fused and source.shapes(distinct).prod(axis=1).sum() * channels <= _MOST_WHOLE_BYTES:
@@ -44,8 +44,8 @@ def _decode(source: Source, channels: int, fused: bool, order: tuple[np.ndarray,
 class Cropper:
     """Crops of a source's images, as normalised float32 [n, channels, image_size, image_size] on the device.
 
-    `crops` are int64 [n, 5]: each one's image, top, left, height and width. Workers start at the first request, and
-    serve one request after another until `close`.
+    `crops` are int64 [n, 5]: each one's image, top, left, height and width. Workers start at the first call, and
+    stay until `close`.
     """
 
     def __init__(self, source: Source, preprocessing: Preprocessing, device: torch.device, workers: int = 0) -> None:
@@ -53,7 +53,7 @@ class Cropper:
         self._mean, self._std = preprocessing.tensors(device)
         self._decode = partial(_decode, source, preprocessing.channels, uses_kernel(device, preprocessing.channels))
         self._workers = workers
-        self._orders: list[tuple[np.ndarray, int]] = []
+        self._requests: list[tuple[np.ndarray, int]] = []
         self._loader: DataLoader[Any] | None = None
 
     def cut(self, crops: np.ndarray, image_size: int) -> torch.Tensor:
@@ -72,17 +72,17 @@ class Cropper:
         self._loader = None
 
     def _pieces(self, crops: np.ndarray) -> list[np.ndarray]:
-        """A batch is shared among the workers, so that the first is not long in coming."""
+        """Splits a batch among the workers, so that the first batch is ready sooner."""
         count = min(self._workers, len(np.unique(crops[:, 0])) // _IMAGES_A_PIECE)
         return np.array_split(crops, max(1, count))
 
-    def _decoded(self, orders: list[tuple[np.ndarray, int]]) -> Iterator[Decoded]:
+    def _decoded(self, requests: list[tuple[np.ndarray, int]]) -> Iterator[Decoded]:
         if not self._workers:
-            return map(self._decode, orders)
-        self._orders[:] = orders  # The loader reads this list anew for each request.
+            return map(self._decode, requests)
+        self._requests[:] = requests  # The loader reads this list anew for each pass.
         if self._loader is None:
             options = {"num_workers": self._workers, "persistent_workers": True, "worker_init_fn": shield_worker}
-            self._loader = keyed_loader(self._decode, self._orders, device=self._device, **options)
+            self._loader = keyed_loader(self._decode, self._requests, device=self._device, **options)
         return raising(self._loader)
 
     def _finish(self, decoded: Decoded, image_size: int) -> torch.Tensor:

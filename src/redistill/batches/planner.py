@@ -5,7 +5,7 @@ A plan depends on the seed, the stage and the position, never on workers, ranks 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
 
@@ -20,11 +20,12 @@ VERSION = "redistill/1"
 """Changes whenever the same settings would give other plans."""
 
 Shapes = Callable[[np.ndarray], np.ndarray]
+Interval = tuple[float, float]
 
-_ASPECTS = (3 / 4, 4 / 3)
 _TRIES = 10
 
 
+@dataclass(eq=False)
 class BatchRepetitionSampler:
     """A batch sampler after MixMo (Ramé et al., 2021), in which each index appears `repetitions` times in its batch.
 
@@ -33,32 +34,24 @@ class BatchRepetitionSampler:
     `batch_size // repetitions` of `sampler`'s indices.
     """
 
-    def __init__(
-        self,
-        sampler: Any,
-        batch_size: int,
-        repetitions: int = 1,
-        members: int = 1,
-        input_repetition: float = 0.0,
-        drop_last: bool = False,
-        seed: int = 0,
-    ) -> None:
-        _require_whole("batch_size", batch_size, least=1)
-        _require_whole("repetitions", repetitions, least=1)
-        _require_whole("members", members, least=1)
-        _require_whole("seed", seed, least=0)
-        if repetitions > batch_size:
-            raise InvalidSampler(f"repetitions ({repetitions}) must not exceed batch_size ({batch_size})")
-        if not 0 <= input_repetition <= 1:
-            raise InvalidSampler(f"input_repetition must be from 0 to 1, but is {input_repetition!r}")
-        self.sampler = sampler
-        self.batch_size = batch_size
-        self.repetitions = repetitions
-        self.members = members
-        self.input_repetition = input_repetition
-        self.drop_last = drop_last
-        self.seed = seed
-        self.distinct = batch_size // repetitions
+    sampler: Any
+    batch_size: int
+    repetitions: int = 1
+    members: int = 1
+    input_repetition: float = 0.0
+    drop_last: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in {"batch_size": 1, "repetitions": 1, "members": 1, "seed": 0}.items():
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+                raise InvalidSampler(f"{name} must be a whole number of at least {least}, but is {value!r}")
+        if self.repetitions > self.batch_size:
+            raise InvalidSampler(f"repetitions ({self.repetitions}) must not exceed batch_size ({self.batch_size})")
+        if not 0 <= self.input_repetition <= 1:
+            raise InvalidSampler(f"input_repetition must be from 0 to 1, but is {self.input_repetition!r}")
+        self.distinct = self.batch_size // self.repetitions
         self.epoch = 0
         self._used_epoch: int | None = None
         self._advances = True
@@ -115,16 +108,8 @@ class InvalidSampler(RedistillError, ValueError):
     """Also a ValueError, which torch's samplers raise for the same mistakes."""
 
 
-def _require_whole(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InvalidSampler(f"{name} must be a whole number of at least {least}, but is {value!r}")
-
-
 def resized_crops(
-    random: np.random.RandomState,
-    shapes: np.ndarray,
-    scale: tuple[float, float],
-    aspects: tuple[float, float] = _ASPECTS,
+    random: np.random.RandomState, shapes: np.ndarray, scale: Interval, aspects: Interval = (3 / 4, 4 / 3)
 ) -> np.ndarray:
     """Boxes with the distribution of torchvision's `RandomResizedCrop`, for int [n, 2] heights and widths."""
     draws = random.random_sample((len(shapes), 2 * _TRIES + 2))
@@ -151,39 +136,36 @@ def share_of(batch_size: int, part: tuple[int, int]) -> range:
     return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
+@dataclass(eq=False)
 class RandomPlanner:
     """Shuffled, cropped, flipped and mixed views."""
 
-    def __init__(
-        self,
-        images: int,
-        settings: Augmentation,
-        image_size: int,
-        seed: int,
-        stage: str,
-        teacher_group: int = 0,
-        balance: Sequence[np.ndarray] | None = None,
-    ) -> None:
-        """`balance`: the images of each class, if every class is to be shown equally often."""
+    images: int
+    settings: Augmentation
+    image_size: int
+    seed: int
+    stage: str
+    teacher_group: int = 0
+    balance: Sequence[np.ndarray] | None = None
+    """The images of each class, if every class is to be shown equally often."""
+
+    def __post_init__(self) -> None:
+        settings = self.settings
         self._tiles = settings.within_tiles**2 if settings.each_tile else 1
-        self._images = images = images * self._tiles
-        self._settings = settings
-        self._image_size = image_size
-        self._teacher_group = teacher_group
-        self._balance = balance
-        self._seed = int(random_state(seed, stage).randint(2**63, dtype=np.int64))
+        self._samples = samples = self.images * self._tiles
+        self._stage_seed = seed = int(random_state(self.seed, self.stage).randint(2**63, dtype=np.int64))
         self._sampler = BatchRepetitionSampler(
-            range(images), settings.batch_size, settings.repetitions, 2, settings.input_repetition, seed=self._seed
+            range(samples), settings.batch_size, settings.repetitions, 2, settings.input_repetition, seed=seed
         )
         self._order: tuple[int, np.ndarray] | None = None
         self.batches = len(self._sampler)
-        self.views = images * settings.repetitions
-        self.batch_size = min(self._sampler.distinct, images) * settings.repetitions
+        self.views = samples * settings.repetitions
+        self.batch_size = min(self._sampler.distinct, samples) * settings.repetitions
         """The views in a full batch."""
 
     def plan(self, epoch: int, batch: int, shapes: Shapes, part: tuple[int, int] = (0, 1)) -> Plan:
         """The whole batch's plan. Only the boxes of `part`'s views and their partners are meant to be drawn."""
-        settings, distinct = self._settings, self._sampler.distinct
+        settings, distinct = self.settings, self._sampler.distinct
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, self._draw_order(epoch)
         chosen = self._order[1][batch * distinct : (batch + 1) * distinct]
@@ -196,64 +178,61 @@ class RandomPlanner:
         sizes[needed] = shapes(indices[needed])  # For an image that is not cached, this opens its file.
 
         random = random_state(batch_seed, "views", epoch, batch)
-        boxes = (
-            self._boxes_in_tiles(random, sizes, tile_numbers)
-            if settings.within_tiles > 1
-            else self._boxes(random, sizes)
-        )
+        in_tiles = settings.within_tiles > 1
+        boxes = self._boxes_in_tiles(random, sizes, tile_numbers) if in_tiles else self._boxes(random, sizes)
         flips = (random.random_sample(len(indices)) < 0.5) & bool(settings.flip)
         tiles = None
         if settings.shuffle_tiles > 1:
             tiles = random.random_sample((len(indices), 2, settings.shuffle_tiles)).argsort(axis=2)
-        plan = Plan(indices, boxes, flips, tiles=tiles, teacher_group=self._teacher_group)
+        plan = Plan(indices, boxes, flips, tiles=tiles, teacher_group=self.teacher_group)
         return plan if settings.mix == "none" else self._mixed(plan, partners, random)
 
     def _draw_order(self, epoch: int) -> np.ndarray:
-        random = random_state(self._seed, "order", epoch)
-        if self._balance is None:
-            return random.permutation(self._images).astype(np.int64)
-        classes = [members for members in self._balance if len(members)]
-        each = -(-self._images // len(classes))
+        random = random_state(self._stage_seed, "order", epoch)
+        if self.balance is None:
+            return random.permutation(self._samples).astype(np.int64)
+        classes = [members for members in self.balance if len(members)]
+        each = -(-self._samples // len(classes))
         drawn = np.concatenate([np.resize(random.permutation(members), each) for members in classes])
         if self._tiles > 1:
             drawn = drawn * self._tiles + random.randint(self._tiles, size=len(drawn), dtype=np.int64)
-        return random.permutation(drawn)[: self._images].astype(np.int64)
+        return random.permutation(drawn)[: self._samples].astype(np.int64)
 
     def most_bytes(self, longest_side: int) -> int:
         """An upper bound on one epoch's packed plans, for images of at most `longest_side` pixels."""
-        padded = longest_side + 2 * self._settings.padding * longest_side // self._image_size + 2
+        padded = longest_side + 2 * self.settings.padding * longest_side // self.image_size + 2
 
         def size(batch: int) -> int:
             plan = self.plan(0, batch, lambda indices: np.ones((len(indices), 2), np.int64))
-            corner = padded if self._settings.crop == "pad" else longest_side - 1
+            corner = padded if self.settings.crop == "pad" else longest_side - 1
             boxes = np.tile([corner, corner, longest_side, longest_side], (len(plan), 1))
             tiles = None if plan.tiles is None else np.full_like(plan.tiles, plan.tiles.shape[2] - 1)
-            indices = np.full(len(plan), self._images - 1)
+            indices = np.full(len(plan), self._samples - 1)
             return len(replace(plan, indices=indices, boxes=boxes, flips=plan.flips | True, tiles=tiles).pack())
 
         return (self.batches - 1) * size(0) + size(self.batches - 1)
 
     def _boxes(self, random: np.random.RandomState, shapes: np.ndarray) -> np.ndarray:
-        if self._settings.crop == "resized":
-            return resized_crops(random, shapes, self._settings.crop_scale)
+        if self.settings.crop == "resized":
+            return resized_crops(random, shapes, self.settings.crop_scale)
         boxes = centre_crops(shapes)
-        if self._settings.crop == "pad":  # Padding is in the view's pixels, whatever the image's size.
-            shifts = random.randint(-self._settings.padding, self._settings.padding + 1, (len(shapes), 2), np.int64)
-            boxes[:, :2] += (shifts * boxes[:, 2:] / self._image_size).round().astype(np.int64)
+        if self.settings.crop == "pad":  # Padding is in the view's pixels, whatever the image's size.
+            shifts = random.randint(-self.settings.padding, self.settings.padding + 1, (len(shapes), 2), np.int64)
+            boxes[:, :2] += (shifts * boxes[:, 2:] / self.image_size).round().astype(np.int64)
         return boxes
 
     def _boxes_in_tiles(self, random: np.random.RandomState, shapes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """`numbers`: each view's tile, under `each_tile`."""
-        tiles = self._settings.within_tiles
+        tiles = self.settings.within_tiles
         tile_shapes = np.maximum(shapes // tiles, 1)
         boxes = self._boxes(random, tile_shapes)
         places = random.randint(tiles, size=shapes.shape, dtype=np.int64)
         boxes[:, :2] += (np.stack(np.divmod(numbers, tiles), axis=1) if self._tiles > 1 else places) * shapes // tiles
-        inside = random.random_sample(len(shapes)) < self._settings.within_tiles_share
+        inside = random.random_sample(len(shapes)) < self.settings.within_tiles_share
         return np.where(inside[:, None], boxes, self._boxes(random, shapes))
 
     def _mixed(self, plan: Plan, partners: np.ndarray, random: np.random.RandomState) -> Plan:
-        settings, size = self._settings, self._image_size
+        settings, size = self.settings, self.image_size
         alpha = {"cutmix": 1.0, "mixup": 0.8}[settings.mix] if settings.mix_alpha == "auto" else settings.mix_alpha
         lam = float(np.float32(random.beta(alpha, alpha)))  # As it is stored.
         if settings.mix_share < 1 and random.random_sample() >= settings.mix_share:
@@ -267,7 +246,7 @@ class RandomPlanner:
 
 
 class CentrePlanner:
-    """Every image once, in order, cropped to its centre: for validation. Of mosaics, the tiles take turns."""
+    """For validation: every image once, in order, cropped to its centre. A mosaic shows one tile, by its index."""
 
     def __init__(self, images: int, batch_size: int, share: float, tiles: int = 1) -> None:
         self._images, self._batch_size, self._share, self._tiles = images, batch_size, share, tiles

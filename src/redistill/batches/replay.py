@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,23 +92,23 @@ class _ViewLists(KeyedBatches):
         return [View({name: getattr(batch, name)[at] for name in fields}, **batch.extras) for at in range(len(batch))]
 
 
+@dataclass
 class _EpochKeys:
     """A sampler of the current epoch's keys. As a batch sampler, it gives each key in a list of its own."""
 
-    def __init__(self, dataset: StoredBatches, in_lists: bool) -> None:
-        self._dataset = dataset
-        self._in_lists = in_lists
+    dataset: StoredBatches
+    in_lists: bool
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch."""
-        self._dataset.set_epoch(epoch % self._dataset.epochs)
+        self.dataset.set_epoch(epoch % self.dataset.epochs)
 
     def __len__(self) -> int:
-        return self._dataset.store.layout.batches
+        return self.dataset.store.layout.batches
 
     def __iter__(self) -> Iterator[Any]:
-        keys = [BatchKey(self._dataset.epoch, batch) for batch in range(len(self))]
-        return iter([[key] for key in keys] if self._in_lists else keys)
+        keys = [BatchKey(self.dataset.epoch, batch) for batch in range(len(self))]
+        return iter([[key] for key in keys] if self.in_lists else keys)
 
 
 class _AssignablePlan(Plan):
@@ -118,17 +118,46 @@ class _AssignablePlan(Plan):
 
 
 class Replay:
-    """What `replay` returns."""
+    """A loader of exactly the batches that the teacher labelled.
+
+    Each pass gives the next of its `epochs`, unless you choose them with `set_epoch`. In a torch.distributed job, each
+    process gets its share of every batch, unless `distributed` is false.
+
+    Each batch has `images` (mixed and normalised), `logits`, `targets` and `indices`, on `device`. `worker_fn(fetch,
+    key)` runs in the worker for each batch. `fetch(key)` gives a dict, and any key that you add to it becomes an
+    attribute of the batch. With a `loader_class` or `collate_fn`, the collate gets a list of finished views on the CPU,
+    and the loader yields what it returns. Other keywords go to the loader.
+    """
 
     def __init__(
         self,
-        dataset: StoredBatches,
-        worker_fn: WorkerFn | None,
-        loader_class: Callable[..., Any] | None,
-        distributed: bool,
-        options: dict[str, Any],
+        images: PathLike,
+        labels: PathLike,
+        workers: int = 0,
+        *,
+        device: torch.device | str = "cpu",
+        cache_mb: float | str = "auto",
+        distributed: bool = True,
+        worker_fn: WorkerFn | None = None,
+        loader_class: Callable[..., Any] | None = None,
+        collate_fn: Callable[[list[View]], Any] | None = None,
+        **options: Any,
     ) -> None:
-        self.dataset = dataset
+        if fixed := sorted(options.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}):
+            raise RedistillError(
+                f"replay takes no {fixed[0]}: the labels belong to the stored batches, in their stored order"
+            )
+        labels = Path(labels).expanduser()
+        if any(labels.glob("epoch_*/batch_*.tar")):
+            raise RedistillError(f"{labels} holds upstream's labels. Convert them first, with `redistill import`.")
+        if workers:
+            options.setdefault("num_workers", workers)
+        if collate_fn is not None:
+            options["collate_fn"] = collate_fn
+            loader_class = loader_class or DataLoader
+        if loader_class is not None and torch.device(device).type != "cpu":
+            raise RedistillError("a loader_class or collate_fn gets its batches on the CPU. Leave out device=.")
+        self.dataset = dataset = StoredBatches(labels, Path(images).expanduser(), cache_mb, device)
         self.epochs = dataset.epochs
         self.classes = dataset.classes
         self.preprocessing = dataset.views.preprocessing
@@ -190,42 +219,4 @@ def _leave_shared_memory(item: Any, seen: set[int]) -> None:
         _leave_shared_memory(vars(item), seen)
 
 
-def replay(
-    images: PathLike,
-    labels: PathLike,
-    workers: int = 0,
-    *,
-    device: torch.device | str = "cpu",
-    cache_mb: float | str = "auto",
-    distributed: bool = True,
-    worker_fn: WorkerFn | None = None,
-    loader_class: Callable[..., Any] | None = None,
-    collate_fn: Callable[[list[View]], Any] | None = None,
-    **options: Any,
-) -> Replay:
-    """A loader of exactly the batches that the teacher labelled.
-
-    Each pass gives the next of its `epochs`, unless you choose them with `set_epoch`. In a torch.distributed job, each
-    process gets its share of every batch, unless `distributed` is false.
-
-    Each batch has `images` (mixed and normalised), `logits`, `targets` and `indices`, on `device`. `worker_fn(fetch,
-    key)` runs in the worker for each batch. `fetch(key)` gives a dict, and any key that you add to it becomes an
-    attribute of the batch. With a `loader_class` or `collate_fn`, the collate gets a list of finished views on the CPU,
-    and the loader yields what it returns. Other keywords go to the loader.
-    """
-    if fixed := sorted(options.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}):
-        raise RedistillError(
-            f"replay takes no {fixed[0]}: the labels belong to the stored batches, in their stored order"
-        )
-    labels = Path(labels).expanduser()
-    if any(labels.glob("epoch_*/batch_*.tar")):
-        raise RedistillError(f"{labels} holds upstream's labels. Convert them first, with `redistill import`.")
-    if workers:
-        options.setdefault("num_workers", workers)
-    if collate_fn is not None:
-        options["collate_fn"] = collate_fn
-        loader_class = loader_class or DataLoader
-    if loader_class is not None and torch.device(device).type != "cpu":
-        raise RedistillError("with a loader_class or collate_fn, batches are finished on the CPU. Leave out device=.")
-    dataset = StoredBatches(labels, Path(images).expanduser(), cache_mb, device)
-    return Replay(dataset, worker_fn, loader_class, distributed, options)
+replay = Replay
