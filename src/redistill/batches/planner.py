@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from redistill.errors import RedistillError
+from redistill.fetcher import BatchKey
 from redistill.labels.plan import Plan
 from redistill.recipe.schema import Augmentation
 from redistill.runtime.context import random_state
@@ -250,7 +251,7 @@ class CentrePlanner:
 
     def __init__(self, images: int, batch_size: int, share: float, tiles: int = 1) -> None:
         self._images, self._batch_size, self._share, self._tiles = images, batch_size, share, tiles
-        self.batches = -(-images // batch_size)
+        self.keys = [BatchKey(0, number) for number in range(-(-images // batch_size))]
 
     def plan(self, epoch: int, batch: int, shapes: Shapes, part: tuple[int, int] = (0, 1)) -> Plan:
         indices = np.arange(batch * self._batch_size, min((batch + 1) * self._batch_size, self._images))

@@ -3,25 +3,18 @@
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
-from redistill.batches.cache import ImageCache
-from redistill.batches.planner import CentrePlanner, RandomPlanner, share_of
-from redistill.batches.stream import stream
-from redistill.batches.views import Batch, Views
-from redistill.errors import RedistillError, Stopped
+from redistill.batches.planner import RandomPlanner, share_of
+from redistill.batches.views import Batch
+from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.models.frozen import Backbone
-from redistill.models.info import Preprocessing
-from redistill.runtime.console import Progress
 from redistill.runtime.context import Runtime, to_device
 from redistill.sources.source import Source
-from redistill.store.checkpoints import Checkpoint, load_checkpoint, write_checkpoint
 from redistill.training.learner import Batches
 from redistill.training.validation import Validation
 
@@ -63,46 +56,8 @@ class Probe(nn.Module):
         head.bias.copy_(self.linear.bias - weight @ self.centre)
 
 
-def embed(
-    source: Source,
-    backbone: Backbone,
-    preprocessing: Preprocessing,
-    share: float,
-    checkpoint: Path,
-    runtime: Runtime,
-) -> torch.Tensor:
-    """float32 [images, width] on the CPU, for each image's centre. All ranks share the work, and get the whole."""
-    ranks = runtime.ranks
-    saved = load_checkpoint(checkpoint)
-    parts = [saved.tensors["features"]] if saved else []
-    done = saved.step if saved else 0
-    if done == len(source):
-        return parts[0]
-
-    rest = source.subset(np.arange(done, len(source))).decoded_as(preprocessing.decoding)
-    planner = CentrePlanner(len(rest), backbone.batch_size * ranks.size, share)
-    cache = ImageCache(rest, preprocessing.channels, 0)
-    views = Views(cache, rest.targets, planner, preprocessing, runtime.device, ranks.part)
-    keys = [BatchKey(0, number) for number in range(planner.batches)]
-    with (
-        closing(Progress("embed", len(source), done, "image")) as progress,
-        closing(stream(views, keys, runtime)) as batches,
-    ):
-        for batch in batches:
-            parts.append(_whole_batch(backbone(batch.images), batch, runtime))
-            done += batch.total_views
-            progress.advance(batch.total_views)
-            save, signal = runtime.watch.poll(ranks)
-            if save or done == len(source):
-                parts = [torch.cat(parts)]
-                ranks.from_first(partial(write_checkpoint, checkpoint, Checkpoint(done, {"features": parts[0]}, {})))
-            if signal:
-                raise Stopped(signal)
-    return parts[0]
-
-
-def _whole_batch(features: torch.Tensor, batch: Batch, runtime: Runtime) -> torch.Tensor:
-    """Every rank's rows, on the CPU. A rank that the batch has no row for was given a spare one."""
+def gathered_features(features: torch.Tensor, batch: Batch, runtime: Runtime) -> torch.Tensor:
+    """All ranks' features of one batch, on the CPU, without the spare view of a rank that had none of its own."""
     mine = features[: len(share_of(batch.total_views, runtime.ranks.part))]
     whole = torch.from_numpy(np.concatenate(runtime.ranks.gather(mine.cpu().numpy())))
     if not whole.isfinite().all():
@@ -138,20 +93,16 @@ class FeatureValidation(Validation):
     """Validation of a head, on the features of `source`'s images."""
 
     def __init__(self, source: Source, features: torch.Tensor, runtime: Runtime) -> None:
-        mine = slice(runtime.ranks.rank, None, runtime.ranks.size)
-        self._runtime = runtime
-        self._classes = source.classes
-        self._features = features[mine, :, None, None]
-        self._targets = source.targets[mine]
+        self.source, self.runtime, self._features = source, runtime, features
 
     def _batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for start in range(0, len(self._targets), _VALIDATION_ROWS):
-            rows = slice(start, start + _VALIDATION_ROWS)
-            yield self._features[rows].to(self._runtime.device), self._targets[rows].to(self._runtime.device)
+        device, ranks = self.runtime.device, self.runtime.ranks
+        for rows in torch.arange(len(self.source))[ranks.rank :: ranks.size].split(_VALIDATION_ROWS):
+            yield self._features[rows, :, None, None].to(device), self.source.targets[rows].to(device)
 
 
 class EmbeddedBatches:
-    """Batches whose images are replaced by their features. Those of a batch that comes again are kept, if they fit."""
+    """Batches whose images are replaced by their features. Up to `capacity` bytes of features are kept for reuse."""
 
     def __init__(self, batches: Batches, backbone: Backbone, capacity: int, runtime: Runtime) -> None:
         self._batches = batches
@@ -177,4 +128,4 @@ class EmbeddedBatches:
 
     def sample(self, steps: range) -> torch.Tensor:
         """float32 [rows, width] on the CPU: all ranks' features at these steps."""
-        return torch.cat([_whole_batch(batch.images.flatten(1), batch, self._runtime) for batch in self(steps)])
+        return torch.cat([gathered_features(batch.images.flatten(1), batch, self._runtime) for batch in self(steps)])

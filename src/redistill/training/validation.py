@@ -14,7 +14,6 @@ from redistill.batches.planner import CentrePlanner
 from redistill.batches.stream import stream
 from redistill.batches.views import Views
 from redistill.errors import listed
-from redistill.fetcher import BatchKey
 from redistill.models.info import Preprocessing
 from redistill.runtime.console import notice
 from redistill.runtime.context import Runtime
@@ -46,20 +45,17 @@ class Scores:
         """Top-1 of each class that has validation images."""
         if not self.val_images:
             return None
-        counts = np.bincount(self.targets)
-        hits = np.bincount(self.targets, self.predictions == self.targets)
-        return {
-            self.classes[at]: round(float(100 * hits[at] / counts[at]), 4) for at in np.flatnonzero(counts).tolist()
-        }
+        counts = np.bincount(self.targets).tolist()
+        hits = np.bincount(self.targets, self.predictions == self.targets).tolist()
+        return {self.classes[at]: round(100 * hits[at] / count, 4) for at, count in enumerate(counts) if count}
 
     @property
     def balanced_top1(self) -> float | None:
         return None if self.per_class is None else round(statistics.fmean(self.per_class.values()), 4)
 
     def log(self, monitor: Monitor) -> None:
-        if self.top1 is None or self.top5 is None or self.balanced_top1 is None:
-            return
-        monitor.numbers(top1=self.top1, top5=self.top5, balanced_top1=self.balanced_top1)
+        if self.top1 is not None and self.top5 is not None and self.balanced_top1 is not None:
+            monitor.numbers(top1=self.top1, top5=self.top5, balanced_top1=self.balanced_top1)
 
     def log_confusion(self, monitor: Monitor) -> None:
         if self.val_images and (count := len(self.classes)) <= _MOST_CONFUSED_CLASSES:
@@ -67,7 +63,7 @@ class Scores:
             monitor.confusion(pairs.reshape(count, count), self.classes)
 
     def tell_of_hidden_failures(self, network: str) -> None:
-        """Say what the mean does not show."""
+        """Name the classes that are never predicted, or never right, which the mean accuracy would hide."""
         if self.per_class is None:
             return
         never = [self.classes[at] for at in np.setdiff1d(self.targets, self.predictions)]
@@ -106,44 +102,42 @@ class Transformed(Source):
         return [(self._image_size, self._image_size)] * len(positions)
 
 
+@dataclass(eq=False)
 class Validation:
-    def __init__(
-        self,
-        source: Source,
-        preprocessing: Preprocessing,
-        val_crop: float | str,
-        cache_bytes: int,
-        runtime: Runtime,
-        tiles: int = 1,
-        whiten: Callable[[torch.Tensor], torch.Tensor] | None = None,
-    ) -> None:
-        """`source.targets` are the network's column numbers."""
-        self._whiten = whiten
-        self._runtime = runtime
-        self._classes = source.classes
-        self._views = None
-        mine = torch.arange(len(source))[runtime.ranks.rank :: runtime.ranks.size].numpy()
-        if len(mine):
-            source, side = source.subset(mine).decoded_as(preprocessing.decoding), preprocessing.image_size
-            batch_size = min(1024, max(8, _PIXELS_A_BATCH[runtime.device.type] // side**2))
-            self._planner = CentrePlanner(len(source), batch_size, centre_share(val_crop, preprocessing), tiles)
-            cache = ImageCache(source, preprocessing.channels, cache_bytes)
-            self._views = Views(cache, source.targets, self._planner, preprocessing, runtime.device)
+    """Call it with a network, for that network's scores. Each rank shows the network its own share of the images."""
+
+    source: Source
+    """Its `targets` are the network's column numbers."""
+    preprocessing: Preprocessing
+    val_crop: float | str
+    cache_bytes: int
+    runtime: Runtime
+    tiles: int = 1
+    whiten: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        preprocessing, device, ranks = self.preprocessing, self.runtime.device, self.runtime.ranks
+        mine = self.source.subset(np.arange(ranks.rank, len(self.source), ranks.size))
+        batch_size = min(1024, max(8, _PIXELS_A_BATCH[device.type] // preprocessing.image_size**2))
+        planner = CentrePlanner(len(mine), batch_size, centre_share(self.val_crop, preprocessing), self.tiles)
+        self._keys = planner.keys
+        if self._keys:
+            cache = ImageCache(mine.decoded_as(preprocessing.decoding), preprocessing.channels, self.cache_bytes)
+            self._views = Views(cache, mine.targets, planner, preprocessing, device)
 
     def _batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """This rank's images and their targets."""
-        if self._views is not None:
-            for batch in stream(self._views, [BatchKey(0, n) for n in range(self._planner.batches)], self._runtime):
-                yield self._whiten(batch.images) if self._whiten else batch.images, batch.targets
+        for batch in stream(self._views, self._keys, self.runtime) if self._keys else ():
+            yield self.whiten(batch.images) if self.whiten else batch.images, batch.targets
 
     @torch.no_grad()
     def __call__(self, network: Callable[[torch.Tensor], torch.Tensor]) -> Scores:
+        top = min(5, len(self.source.classes))
         # A row for each image: its class, then the network's five likeliest.
-        rows = [torch.zeros(0, 1 + min(5, len(self._classes)), dtype=torch.int64, device=self._runtime.device)]
+        rows = [torch.zeros(0, 1 + top, dtype=torch.int64, device=self.runtime.device)]
         for images, targets in self._batches():
-            likeliest = network(images).topk(min(5, len(self._classes))).indices
-            rows.append(torch.cat([targets[:, None], likeliest], dim=1))
-        table = np.concatenate(self._runtime.ranks.gather(torch.cat(rows).cpu().numpy()))
+            rows.append(torch.cat([targets[:, None], network(images).topk(top).indices], dim=1))
+        table = np.concatenate(self.runtime.ranks.gather(torch.cat(rows).cpu().numpy()))
         hits = table[:, 1:] == table[:, :1]
         top1, top5 = (round(100 * int(count) / len(table), 4) for count in (hits[:, 0].sum(), hits.sum()))
-        return Scores(top1, top5, self._classes, targets=table[:, 0], predictions=table[:, 1])
+        return Scores(top1, top5, self.source.classes, targets=table[:, 0], predictions=table[:, 1])
