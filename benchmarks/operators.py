@@ -116,7 +116,7 @@ def as_on_a_gpu() -> Iterator[KernelStandIn]:
         "batches.views.uses_kernel": lambda device, channels: True,
         "batches.render._PIXELS_A_CALL": {},
         "methods.context.speed_up_stem": lambda model: None,
-        "models.frozen._LABELLER_PIXELS_A_CALL": {"cpu": 2048 * 224 * 224},
+        "models.frozen._PIXELS_A_CALL": {"cpu": 1024 * 224 * 224},
     }
     with ExitStack() as stack:
         for name, value in choices.items():

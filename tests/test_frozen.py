@@ -164,7 +164,7 @@ def test_levels_take_the_steps_of_an_image_that_is_their_sum():
 
 
 def test_embedding_goes_on_where_it_was_stopped(config, frozen, monkeypatch):
-    monkeypatch.setitem(frozen_module._BACKBONE_PIXELS_A_CALL, "cpu", 8 * 16 * 16)
+    monkeypatch.setitem(frozen_module._PIXELS_A_CALL, "cpu", 8 * 16 * 16)
     redistill.run(config, "whole", frozen)
     unbroken = Counted.shown
     monkeypatch.setattr(Counted, "stop_at", unbroken + 16)

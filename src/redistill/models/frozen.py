@@ -15,9 +15,7 @@ from redistill.models.registry import logits_of
 from redistill.runtime.compiling import Compiled
 from redistill.runtime.context import Runtime
 
-# Larger calls need more memory, for little gain.
-_LABELLER_PIXELS_A_CALL = {"cpu": 16 * 224 * 224, "cuda": 512 * 224 * 224}
-_BACKBONE_PIXELS_A_CALL = {"cpu": 8 * 224 * 224, "cuda": 256 * 224 * 224}
+_PIXELS_A_CALL = {"cpu": 8 * 224 * 224, "cuda": 256 * 224 * 224}  # Larger calls need more memory, for little gain.
 
 
 def frozen(model: nn.Module) -> nn.Module:
@@ -30,6 +28,11 @@ def place(model: nn.Module, device: torch.device) -> nn.Module:
 
 def example_for(preprocessing: Preprocessing) -> torch.Tensor:
     return torch.zeros(2, preprocessing.channels, preprocessing.image_size, preprocessing.image_size)
+
+
+def images_a_call(image_size: int, device: torch.device, times: int = 1) -> int:
+    """How many images a frozen network is given at once. `times` multiplies the usual amount of work."""
+    return min(1024 * times, max(1, times * _PIXELS_A_CALL.get(device.type, 1) // image_size**2))
 
 
 def use_batch_statistics(model: nn.Module, use: bool) -> None:
@@ -65,9 +68,7 @@ class Labeller:
             for norm in (module for module in model.modules() if isinstance(module, _BatchNorm)):
                 norm.momentum = 0.0  # A label must not depend on the batches before it.
         place(self._models, runtime.device)
-        self.chunk = max(1, _LABELLER_PIXELS_A_CALL.get(runtime.device.type, 1) // preprocessing.image_size**2)
-        if runtime.device.type == "cuda":
-            self.chunk = min(self.chunk, 2048)
+        self.chunk = images_a_call(preprocessing.image_size, runtime.device, times=2)
         self._call = Compiled(self._forward, batch_size if train_mode else min(batch_size, self.chunk), runtime.compile)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -134,10 +135,6 @@ class Embedder(nn.Module):
     def from_features(self, features: torch.Tensor) -> Embedding:
         """The embedding of images whose features are known."""
         return Embedding(self._classify(features), features)
-
-
-def images_a_call(image_size: int, device: torch.device) -> int:
-    return min(1024, max(1, _BACKBONE_PIXELS_A_CALL.get(device.type, 1) // image_size**2))
 
 
 @torch.no_grad()

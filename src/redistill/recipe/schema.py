@@ -16,13 +16,10 @@ from redistill.recipe.types import (
     Fraction,
     Index,
     Location,
-    Megabytes,
     Mix,
     Options,
     PartName,
     Positive,
-    Precision,
-    Quality,
     Section,
     Seed,
     Share,
@@ -113,7 +110,7 @@ class Data(Section):
     """The keys whose values a run chose for auto. It sets this, so that they are chosen anew for other images."""
     skip_unreadable: bool = False
     """Skip and count damaged files, rather than refuse them."""
-    cache_mb: Megabytes | Auto = "auto"
+    cache_mb: Annotated[float, Field(ge=0, le=1e9)] | Auto = "auto"
     """Decoded images that each rank keeps; auto is a quarter of its share of memory. The rest is read from disk."""
 
     @property
@@ -327,7 +324,7 @@ class Recover(Section):
     format: Literal["png", "jpeg", "webp", "avif", "float"] = "png"
     """How the images are saved. Later stages read the saved pixels. `float` saves PNG files, and also the unclamped
     values, on which a student with `hard` or `image` labels trains."""
-    quality: Annotated[Quality | Auto, Unless("format", "png", "float")] = "auto"
+    quality: Annotated[Annotated[int, Field(ge=1, le=100)] | Auto, Unless("format", "png", "float")] = "auto"
     """The quality of `jpeg`, `webp` and `avif` images. auto is 95 for `jpeg`, and else 80."""
     folders: Literal["names", "upstream"] = "names"
     """Name each class's folder after it, or as upstream does: `new007`."""
@@ -496,7 +493,7 @@ class RuntimeSettings(Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto is CUDA when present, and else the CPU."""
-    precision: Precision | Auto = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] | Auto = "auto"
     """auto is `bf16` where the hardware has it, `fp16` on older GPUs, and else `fp32`."""
     compile: bool | Auto = "auto"
     """auto compiles a stage long enough to repay it. With no compiler, one line says so, and it runs eagerly."""

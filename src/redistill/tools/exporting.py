@@ -3,8 +3,6 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from redistill.tools.student import Student
 _OLDEST_OPSET = 18  # Of those that torch's exporter writes.
 _OLDEST_RUNTIMES = {18: "1.14", 19: "1.15", 20: "1.17", 21: "1.18", 22: "1.21", 23: "1.23"}
 _LARGEST_FILE = 2**31 - 2**24  # Protocol buffers end at 2 GiB, and the graph needs room too.
+_FITS = {"crop": "crop its centre square", "stretch": "stretch it to a square", "pad": "pad it to a square in black"}
 _METADATA = ("classes", "image_size", "val_crop", "fit", "range")
 
 
@@ -47,8 +46,10 @@ def export_onnx(student: Student, path: Path, opset: int) -> None:
         raise RedistillError(f"--opset is {opset}, but must be from {_OLDEST_OPSET} to {newest}.")
     size = student.image_size
     example = torch.zeros(2, 3, size, size)
+    # The exporter warns of its own internals, about which a user can do nothing.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with _quiet():
+        with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
                 _FromPixels(student).eval(),
                 (example,),
@@ -85,25 +86,7 @@ def _preparation(student: Student) -> str:
     steps = ["turn it as its EXIF says"]
     if student.range:
         steps.append("if it has more than 8 bits, take {:g} as black and {:g} as white".format(*student.range))
-    squares = {
-        "crop": "crop its centre square",
-        "stretch": "stretch it to a square",
-        "pad": "pad it to a square in black",
-    }
-    steps.append(squares[student.fit])
+    steps.append(_FITS[student.fit])
     if student.val_crop < 1:
         steps.append(f"keep the middle {student.val_crop:g} of that square's side")
     return "; ".join([*steps, f"resize it to {student.image_size} px, bilinear with antialiasing"])
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, about which a user can do nothing."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

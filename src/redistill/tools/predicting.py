@@ -13,7 +13,7 @@ import torch
 
 from redistill.errors import RedistillError
 from redistill.models.folding import fold_norms
-from redistill.models.frozen import example_for, frozen, place
+from redistill.models.frozen import example_for, frozen, images_a_call, place
 from redistill.runtime.console import notice
 from redistill.runtime.hardware import cores
 from redistill.sources.decode import Unreadable
@@ -21,7 +21,6 @@ from redistill.sources.listing import image_files
 from redistill.tools.outputs import replacing, require_replaceable
 from redistill.tools.student import Student
 
-_PIXELS_A_BATCH = 8 * 224 * 224
 _MOST_THREADS = 16
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
 
@@ -36,7 +35,7 @@ def predict_files(student: Student, paths: Sequence[Path], table: Path | None, d
     files = [file for path in paths for file in _images_in(path)]
     fold_norms(frozen(student.model), example_for(student.model_info.preprocessing))
     place(student, device)
-    batch_size = min(256, max(1, _PIXELS_A_BATCH // student.image_size**2))
+    batch_size = images_a_call(student.image_size, device)
     with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as threads:
         for start in range(0, len(files), batch_size):
             batch = files[start : start + batch_size]

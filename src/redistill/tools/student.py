@@ -56,13 +56,8 @@ class Student(nn.Module):
 
         A file that is opened and not yet loaded is decoded exactly as validation decodes it.
         """
-        if (
-            isinstance(image, ImageFile.ImageFile)
-            and image.tile
-            and image.fp
-            and image.format in _REREAD
-            and not image.tell()
-        ):
+        may_differ = image.format in _REREAD and image.tell() == 0  # Only the first frame is ever decoded.
+        if may_differ and isinstance(image, ImageFile.ImageFile) and image.tile and image.fp:
             image.fp.seek(0)
             return self.normalised(self.view_of_file(image.fp.read(), str(image.filename or "the image")))
         pixels = from_pillow(ImageOps.exif_transpose(image), 1 if self.grey else 3, self.range)
