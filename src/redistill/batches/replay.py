@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ from torch.utils.data import DataLoader
 
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.stream import keyed_loader, raising
-from redistill.batches.views import PARCEL_FIELDS, Batch, Parcel, Views, labelled_images, stored_views
+from redistill.batches.views import PARCEL_FIELDS, Parcel, Views, labelled_images, stored_views
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey, KeyedBatches, WorkerFn
-from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore
 
 PathLike = str | os.PathLike[str]
@@ -111,12 +110,6 @@ class _EpochKeys:
         return iter([[key] for key in keys] if self.in_lists else keys)
 
 
-class _AssignablePlan(Plan):
-    """Lightning moves a batch by assigning to every field of every dataclass in it, which a frozen one refuses."""
-
-    __setattr__ = object.__setattr__
-
-
 class Replay:
     """A loader of exactly the batches that the teacher labelled.
 
@@ -187,7 +180,7 @@ class Replay:
             fetch.part = part
             self._loader = self._new_loader()
         for item in raising(self._loader):
-            item = _map_parcels(item, self._finish)
+            item = _map_parcels(item, self.dataset.views.finish)
             _leave_shared_memory(item, set())
             yield item
             self.dataset.move_past(epoch)  # After the yield, so that `next(iter(loader))` uses up no epoch.
@@ -195,10 +188,6 @@ class Replay:
     def __getstate__(self) -> dict[str, Any]:
         """For a job that spawns its processes: each starts its own workers."""
         return {**vars(self), "_loader": None}
-
-    def _finish(self, parcel: Parcel) -> Batch:
-        batch = self.dataset.views.finish(parcel)
-        return replace(batch, plan=_AssignablePlan(**vars(batch.plan)))
 
 
 def _leave_shared_memory(item: Any, seen: set[int]) -> None:

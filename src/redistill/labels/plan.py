@@ -13,7 +13,7 @@ _LAM, _BOX, _GROUP = struct.Struct("<f"), struct.Struct("<4H"), struct.Struct("<
 _HAS_PARTNERS, _HAS_BOX, _HAS_GROUP = 1, 2, 4
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Not frozen: Lightning moves a batch by assigning to every field of every dataclass in it.
 class Plan:
     indices: np.ndarray
     """int64 [n]: each view's image."""
