@@ -26,7 +26,7 @@ _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 
 
 def saved_parts(folder: Path, data: Data) -> Parts:
-    """Those of a folder from `save_to_disk`, or none."""
+    """The splits of a folder from `save_to_disk`. Empty for any other folder."""
     if (folder / _SPLITS).is_file():
         splits = _from_json(folder / _SPLITS, lambda notes: list(map(str, notes["splits"])))
         return {split: partial(_open_saved, folder / split, data) for split in splits}
@@ -40,12 +40,8 @@ def _open_saved(folder: Path, data: Data) -> PackedSource:
     class_names = _from_json(folder / _INFO, _class_names)
     if missing := [file.name for file in files if not file.is_file()]:
         raise RedistillError(f"{folder} lacks the shard {listed(missing)}. Copy or download it again.")
-    notes = [folder / _STATE, folder / _INFO]
-
-    def read(_: Sequence[Path], where: str, data: Data, copy: Copy) -> tuple[Listing, list[Place]]:
-        return _read_tables(files, where, data, copy, class_names)
-
-    return PackedSource([*files, *notes], str(folder), data, read)
+    read = partial(read_tables, class_names=class_names)
+    return PackedSource([*files, folder / _STATE, folder / _INFO], str(folder), data, read)
 
 
 def _from_json(path: Path, take: Callable[[Any], Any]) -> Any:
@@ -57,19 +53,13 @@ def _from_json(path: Path, take: Callable[[Any], Any]) -> Any:
 
 
 def _class_names(info: Any) -> dict[str, list[str]]:
-    """Of each `ClassLabel` column, from the notes that `datasets` keeps."""
+    """The class names of each `ClassLabel` column, from the metadata that `datasets` writes."""
     features = {column: feature for column, feature in info["features"].items() if isinstance(feature, dict)}
     return {column: list(map(str, f["names"])) for column, f in features.items() if f.get("_type") == "ClassLabel"}
 
 
-def open_parquet(files: Sequence[Path], where: str, data: Data) -> PackedSource:
-    require_extra("pyarrow", "parquet", f"reading {where}")
-    return PackedSource(files, where, data, _read_tables)
-
-
 def embeds_images(file: Path, data: Data) -> bool:
-    """If not, the Parquet file is a table of paths. Its binary columns may hold hashes or feature vectors."""
-    require_extra("pyarrow", "parquet", f"reading {file}")
+    """False for a Parquet table of paths, whose binary columns may hold hashes or feature vectors."""
     from pyarrow.parquet import ParquetFile
 
     with _refusing_damage(file), ParquetFile(file) as table:
@@ -110,14 +100,14 @@ def _record_batches(path: Path) -> tuple[Any, Iterable[Any]]:
     return table.schema_arrow, table.iter_batches(256, use_threads=False)
 
 
-def _read_tables(
+def read_tables(
     paths: Sequence[Path], where: str, data: Data, copy: Copy, class_names: dict[str, list[str]] | None = None
 ) -> tuple[Listing, list[Place]]:
-    """Without `class_names`, each file's own notes give them."""
+    """Without `class_names`, each file's metadata gives them. A JSON file in `paths` only keeps the cache fresh."""
     names, places = [], []
     cells: dict[str, list[Any]] = defaultdict(list)
     first = None
-    for shard, path in enumerate(paths):
+    for shard, path in enumerate(path for path in paths if path.suffix != ".json"):
         with _refusing_damage(path):
             schema, batches = _record_batches(path)
             image, label, label_names, groups = columns = _columns(schema, class_names, str(path), data)

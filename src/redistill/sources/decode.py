@@ -37,9 +37,7 @@ _HAS_HEIF = find_spec("pillow_heif") is not None
 
 Image.init()
 # Read by content, but only as these: some other formats hand the file to an outside program.
-_FORMATS: list[str] = [
-    name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN
-]
+_FORMATS = tuple(name for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF") if name in Image.OPEN)
 # Pillow refuses at twice this setting, which by default is short of our limit.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
@@ -53,11 +51,8 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 _TIFF_COLOURS = {0: 1, 1: 1, 3: 1, 5: 4}  # The bands of a photometric interpretation, where they are not 3.
 _DEEP_COLOUR = re.compile(r"RGBA?;16[BLN]")  # Pillow's names for pixels of which it keeps only the high bytes.
 _LARGEST_PADDED = 1024
-_BEST_EFFORT: dict[str, dict[str, Any]] = {
-    "jpeg": {},  # Pillow's defaults, as upstream saves its images.
-    "webp": {"method": 6},
-    "avif": {"speed": 0, "max_threads": 1},  # The encoder's bytes depend on its thread count.
-}
+# JPEG keeps Pillow's defaults, as upstream saves its images. AVIF's bytes depend on the encoder's thread count.
+_BEST_EFFORT: dict[str, dict[str, Any]] = {"webp": {"method": 6}, "avif": {"speed": 0, "max_threads": 1}}
 
 
 class Unreadable(RedistillError):
@@ -301,9 +296,5 @@ def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
     """A file with no metadata, from uint8 [height, width, 1 or 3]. PNG is lossless, and ignores `quality`."""
     require_encoder(format)
     file = io.BytesIO()
-    image = to_pillow(pixels)
-    if format == "png":
-        image.save(file, format)
-    else:
-        image.save(file, format, quality=quality, **_BEST_EFFORT[format])
+    to_pillow(pixels).save(file, format, quality=quality, **_BEST_EFFORT.get(format, {}))
     return file.getvalue()

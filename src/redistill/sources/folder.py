@@ -19,6 +19,7 @@ from redistill.store.catalog import Catalog
 from redistill.store.files import digest
 
 _CLOCK_STEP_NS = 2_000_000_000  # The coarsest file system's. A file so new might change again and keep its time.
+_RESTORE = "Restore the images, or run `redistill relabel --overwrite`."
 
 
 class FilesSource(EncodedSource):
@@ -27,13 +28,9 @@ class FilesSource(EncodedSource):
     def __init__(self, where: str, base: Path, listing: Listing) -> None:
         super().__init__(where, listing)
         self._base = str(base)
-        self.group_columns = listing.group_columns
 
     def path(self, position: int) -> str:
         return os.path.join(self._base, self.names[position])
-
-    def _size(self, position: int) -> int:
-        return _stat(self.path(position))[0]
 
     @cached_property
     def _stats(self) -> np.ndarray:
@@ -103,7 +100,7 @@ class FolderSource(FilesSource):
     def as_labelled(self, catalog: Catalog, skipped: Sequence[str], store: Path, deep: bool = False) -> Self:
         """These images, if they are those of `catalog`. Each file's digest is then checked whenever it is read."""
         if changes := self.changes(catalog, skipped, deep):
-            raise _not_as_labelled(f"{self.root} has changed since {store} was made: {listed(changes)}")
+            raise RedistillError(f"{self.root} has changed since {store} was made: {listed(changes)}. {_RESTORE}")
         source = self._without(skipped)
         source._expected = torch.zeros_like(self.sizes).index_put_((source.positions,), catalog.digests)
         return source
@@ -115,9 +112,5 @@ class FolderSource(FilesSource):
     def _decode(self, position: int, channels: int) -> np.ndarray:
         data = self._bytes(position)
         if self._expected is not None and number_of(data) != self._expected[position]:
-            raise _not_as_labelled(f"{self.path(position)} was edited after its labels were made")
+            raise RedistillError(f"{self.path(position)} was edited after its labels were made. {_RESTORE}")
         return decode(data, self.path(position), channels, self.decoding)
-
-
-def _not_as_labelled(problem: str) -> RedistillError:
-    return RedistillError(f"{problem}. Restore the images, or run `redistill relabel --overwrite`.")

@@ -55,12 +55,7 @@ def numbered(columns: Iterable[tuple[str, Iterable[Any]]], data: Data) -> GroupC
         ids = {text: text.casefold().removesuffix(".0") for text in dict.fromkeys(texts) if not is_blank(text)}
         numbers = {name: number for number, name in enumerate(dict.fromkeys(ids.values())) if name != "unknown"}
         match = _NAME.fullmatch(plain_name(column))
-        if (
-            chosen_group_column(data)
-            or not match
-            or match[2]
-            or match[1] in _ALWAYS_GROUPS
-            or len(numbers) >= _FEWEST_IDS
-        ):
+        may_be_a_kind = match and not match[2] and match[1] not in _ALWAYS_GROUPS and len(numbers) < _FEWEST_IDS
+        if chosen_group_column(data) or not may_be_a_kind:
             found[column] = torch.tensor([numbers.get(ids.get(text, ""), -1) for text in texts], dtype=torch.int64)
     return found

@@ -8,14 +8,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from redistill.errors import RedistillError, listed
+from redistill.errors import RedistillError, listed, require_extra
 from redistill.recipe.schema import Data
 from redistill.recipe.types import location_text
 from redistill.runtime.console import first_time, say
 from redistill.sources import cards, hub, layout, shards
 from redistill.sources.archives import is_archive, unpacked
 from redistill.sources.arrays import npz_parts
-from redistill.sources.arrow import embeds_images, open_parquet, saved_parts
+from redistill.sources.arrow import embeds_images, read_tables, saved_parts
 from redistill.sources.folder import FolderSource
 from redistill.sources.labels import Unlabelled, is_usual
 from redistill.sources.listing import (
@@ -257,13 +257,14 @@ def _shard_parts(names: list[str], pattern: str | None, fetch: Fetch, where: str
 def _file_parts(files: list[Path], where: str, data: Data) -> Parts:
     if missing := [str(file) for file in files if not os.path.isfile(file)]:
         raise RedistillError(f"{where} lacks the shard {listed(missing)}. Copy or download it again.")
-    is_parquet = all(file.suffix.lower() == ".parquet" for file in files)
+    if is_parquet := all(file.suffix.lower() == ".parquet" for file in files):
+        require_extra("pyarrow", "parquet", f"reading {where}")
     if len(files) == 1 and (layout.is_table(files[0].name) or (is_parquet and not embeds_images(files[0], data))):
         return table_parts({"": files[0]}, data)
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
         return npz_parts(files[0], where, data)
     if is_parquet:
-        return {"": partial(open_parquet, files, where, data)}
+        return {"": partial(PackedSource, files, where, data, read_tables)}
     if all(map(is_archive, files)):
         if is_webdataset(files[0], data):
             return {"": partial(PackedSource, files, where, data, read_webdataset)}

@@ -50,17 +50,12 @@ class PackedSource(EncodedSource):
         loaded = load_checked((self._folder / "index.safetensors").read_bytes())
         if loaded is None:
             raise RedistillError(f"the cache's index of {where} is damaged. Delete {self._folder}.")
-        listing = Listing.from_facts(loaded)
-        super().__init__(where, listing)
-        self.group_columns = listing.group_columns
+        super().__init__(where, Listing.from_facts(loaded))
         self._files = list(files)
         self._places = loaded[0]["places"]
 
     def path(self, position: int) -> str:
         return f"{self._files[self._places.numpy()[position, 0]]}/{self.names[position]}"
-
-    def _size(self, position: int) -> int:
-        return int(self._places[position, 2])
 
     @cached_property
     def sizes(self) -> torch.Tensor:

@@ -191,13 +191,11 @@ class EncodedSource(Source):
     def __init__(self, where: str, listing: Listing) -> None:
         super().__init__(where, listing.classes, listing.targets)
         self.names = listing.names
+        self.group_columns = listing.group_columns
 
     @abstractmethod
     def path(self, position: int) -> str:
         """Where the user finds this file."""
-
-    @abstractmethod
-    def _size(self, position: int) -> int: ...
 
     @abstractmethod
     def _bytes(self, position: int) -> bytes: ...
@@ -316,7 +314,7 @@ class EncodedSource(Source):
 
     def _map(self, work: Callable[[int], T], positions: Sequence[int]) -> Iterator[T]:
         """In order; on several threads where that is faster."""
-        if get_worker_info() is not None or len(positions) < 8 or self._size(positions[0]) < _THREADED_BYTES:
+        if get_worker_info() is not None or len(positions) < 8 or self.sizes[positions[0]] < _THREADED_BYTES:
             yield from map(work, positions)
             return
         with ThreadPoolExecutor(min(cores(), 16)) as threads:

@@ -36,9 +36,8 @@ def find_files(table: Path, cells: list[str], split: str) -> list[str | None]:
         for part in cell.replace("\\", "/").split("/"):
             if part not in ("", "."):
                 folder = os.path.join(base, name)
-                alike = (
-                    [part] if os.path.exists(os.path.join(folder, part)) else spellings(folder).get(folded_name(part))
-                )
+                exists = os.path.exists(os.path.join(folder, part))
+                alike = [part] if exists else spellings(folder).get(folded_name(part))
                 if not alike or len(alike := _preferred(alike)) > 1:
                     return None
                 name = os.path.join(name, alike[0])

@@ -97,9 +97,8 @@ def with_groups(source: FolderSource, data: Data) -> FolderSource:
             above = "" if path.parent == root else f"{root.name}/"
             with suppress(RedistillError):  # It may be no table of these images.
                 found = groups_of_files(path, [above + name for name in source.names], data) | found
-        return Listing([], source.names, source.targets, found).facts()
+        return found, {}
 
     state = " ".join([digest(source.names.text.numpy().tobytes()), *map(digest_of_file, tables)])
-    facts = remembered("group columns", root, reading_settings(data), state, find)
-    source.group_columns = Listing.from_facts(facts).group_columns
+    source.group_columns = remembered("folder groups", root, reading_settings(data), state, find)[0]
     return source

@@ -153,10 +153,8 @@ class Table:
                 remedy = f"That is a path on a Windows drive. Make the paths relative to {base}"
             raise RedistillError(f"{self.path} has rows with no file: {listed(missing)}. {remedy}.")
         _refuse_two_spellings(self.path, label_of)
-        groups = numbered(
-            ((name, self.cells[name][rows]) for name in self._groups if name not in self.labels), self._data
-        )
-        return Listing(classes, Names.of(names), targets, groups)
+        groups = ((name, self.cells[name][rows]) for name in self._groups if name not in self.labels)
+        return Listing(classes, Names.of(names), targets, numbered(groups, self._data))
 
     def _marks(self, column: str) -> "pd.Series[float]":
         """1 or 0 for each cell that says yes or no, and NaN for any other. A blank says no."""

@@ -84,9 +84,7 @@ def read_webdataset(files: Sequence[Path], where: str, data: Data, copy: Copy) -
             elif isinstance(label := _json(sample["json"], f"{shown}.json"), dict):
                 field = choose_column("label", data.label_column, list(label), list(label), f"{shown}.json")
                 label = label[field]
-            with suppress(
-                ValueError, RecursionError, AttributeError
-            ):  # Beside a `.cls`, the `.json` may hold anything.
+            with suppress(ValueError, RecursionError, AttributeError):  # Beside a `.cls`, a `.json` may hold anything.
                 for name, value in json.loads(sample.get("json", "{}")).items():
                     if is_group(name):
                         groups[name][len(names)] = value
