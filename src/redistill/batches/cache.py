@@ -55,7 +55,7 @@ def capacity_bytes(cache_mb: float | str) -> int:
 
 
 def decoded_bytes(source: Source, channels: int) -> int:
-    """An estimate, from a sample."""
+    """The memory that all the images would take in a cache, estimated from a sample."""
     areas = []
     for index in source.spread(64):
         with suppress(RedistillError):  # An unreadable image is skipped, or reported when it is needed.

@@ -28,7 +28,7 @@ Decoded = tuple[Packed, np.ndarray] | torch.Tensor
 
 
 def _decode(source: Source, channels: int, fused: bool, request: tuple[np.ndarray, int]) -> Decoded:
-    """The half that runs in a worker. `request` has the crops and their image size."""
+    """Runs in a worker. `request` has the crops and their image size."""
     crops, image_size = request
     distinct, positions = np.unique(crops[:, 0], return_inverse=True)
     images = source.read(distinct, channels)
@@ -61,7 +61,7 @@ class Cropper:
         return views
 
     def in_batches(self, crops: np.ndarray, image_size: int, batch_size: int) -> Iterator[torch.Tensor]:
-        """In order. While the teacher works on one batch, the workers decode the next ones."""
+        """The crops, in order. While the teacher works on one batch, the workers decode the next ones."""
         batches = [self._pieces(crops[start : start + batch_size]) for start in range(0, len(crops), batch_size)]
         decoded = self._decoded([(piece, image_size) for pieces in batches for piece in pieces])
         for pieces in batches:

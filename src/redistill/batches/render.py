@@ -64,7 +64,7 @@ def crop_one(
 
 
 def crop_alone(image: np.ndarray, box: np.ndarray, image_size: int) -> torch.Tensor:
-    """`crop_one`, but by the resampler that `crop` takes for a set of images of this size."""
+    """`crop_one`, by the resampler that `crop` uses for images of this size, so that the pixels are validation's."""
     if image.shape[:2] == (image_size, image_size) == tuple(box[2:]):
         return torch.from_numpy(image)
     if max(*image.shape[:2], image_size) > _SMALL_SIZE:
@@ -74,7 +74,7 @@ def crop_alone(image: np.ndarray, box: np.ndarray, image_size: int) -> torch.Ten
 
 
 def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tensor:
-    """The same for uint8 [images, height, width, channels] on any device, as two matrix products a view.
+    """`crop_one` for uint8 [images, height, width, channels] on any device, as two matrix products a view.
 
     Crop, padding, tile order and flip are all in the matrices.
     """

@@ -51,12 +51,12 @@ def raising(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def in_order(numbers: Iterable[int], batches_an_epoch: int) -> Iterator[BatchKey]:
-    """For batches that are numbered straight through the epochs."""
+    """The keys of batches that are numbered straight through the epochs."""
     return (BatchKey(*divmod(number, batches_an_epoch)) for number in numbers)
 
 
 def stream(views: Views, keys: Iterable[BatchKey], runtime: Runtime) -> Generator[Batch, None, None]:
-    """For a stage. One loader serves all its epochs, so workers start once and fetch across the ends of epochs."""
+    """The batches of `keys`. One loader serves all epochs, so workers start once and fetch across their ends."""
     keys = iter(keys)
     workers = runtime.workers(all_cached=views.fetch.cache.complete)
     if runtime.device.type == "cuda" and runtime.settings.workers == "auto" and views.fetch.cache.complete:

@@ -46,7 +46,7 @@ class Batch:
     key: BatchKey
     plan: Plan
     total_views: int
-    """Over all ranks."""
+    """The views in the whole batch, over all ranks."""
     extras: dict[str, Any] = field(default_factory=dict)
     """What a `worker_fn` added. These are attributes too."""
 
@@ -73,7 +73,7 @@ class Batch:
 
 @dataclass
 class Fetch:
-    """The half that is sent to workers. Its result holds:
+    """The part of making a batch that runs in a loader's worker. Its result holds:
 
     - `key`, and the `plan` of this rank's views and then their partners
     - `rows` and `total_rows`: the number of views on this rank, and on all

@@ -85,7 +85,7 @@ def initial_model(name: str, init: str | None, classes: int, channels: int, imag
 def model_for_checks(
     name: str, init: str | None, classes: int, channels: int, image_size: int
 ) -> tuple[nn.Module, list[Network]]:
-    """The same with nothing downloaded, and the weights that were left out for that reason."""
+    """`initial_model` without any download, and the weights that were left out because they need one."""
     if init and weights.is_download(name, init):
         return build_model(name, classes, channels, image_size), [Network(model=name, weights=init)]
     return initial_model(name, init, classes, channels, image_size), []

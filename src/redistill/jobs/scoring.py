@@ -31,7 +31,7 @@ _MOST_CHECKED_IMAGES = 2048
 
 
 def validation_images(split: Split, classes: Classes, columns: tuple[int, ...], chosen: bool = False) -> Source | None:
-    """Matched to the columns by name. Classes outside the columns are refused, unless the columns were `chosen`."""
+    """The validation images, with logit columns as targets. Other classes are refused, unless some were `chosen`."""
     if (source := split.val) is None:
         return None
     try:

@@ -25,9 +25,9 @@ PREFIX = "hf/"
 ARCHITECTURE = "_extra_state"
 """The tensor of a `Network`'s state dict that holds its `Architecture`, as UTF-8 JSON."""
 
-# What names code to load, and what we decide ourselves.
+# Keys of a configuration that name code to load, or that we decide ourselves.
 _DROPPED = ("auto_map", "custom_pipelines", "id2label", "label2id", "num_labels", "dtype", "torch_dtype", "return_dict")
-# These make transformers load other packages or other repositories.
+# Keys that make transformers load other packages or other repositories.
 _UNSUPPORTED = ("quantization_config", "backbone", "backbone_config", "is_encoder_decoder")
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
 
@@ -35,13 +35,13 @@ Settings = dict[str, Any]
 
 
 def folder_of(name: str) -> Path | None:
-    """None for a model on the Hub. A folder that exists comes first."""
+    """The model's folder, or None for a model on the Hub. A folder wins over a Hub model of the same name."""
     folder = Path(name.removeprefix(PREFIX)).expanduser()
     return folder if name != PREFIX and folder.is_dir() else None
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that `from_pretrained` reads."""
+    """The files that `from_pretrained` reads."""
     found = (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
     return [*folder.glob("config.json"), *next(filter(None, found), [])]
 
@@ -105,7 +105,7 @@ _settings_on_hub = cache(_read_settings)  # Each reading asks the Hub whether th
 
 
 def published(name: str) -> Published:
-    """Downloads no weights."""
+    """The preprocessing and classes that the model's configuration states. Downloads no weights."""
     config, processor = _settings(name)
     if not processor:
         notice(f"{name} has no preprocessor_config.json, so data.mean and data.std are ImageNet's unless you set them")

@@ -22,7 +22,7 @@ class Preprocessing(BaseModel):
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
     mirror: bool = True
-    """This and the rest are the `data` keys of these names, with auto settled."""
+    """`mirror`, `fit`, `range` and `draft_size` are the `data` keys of those names, with auto settled."""
     fit: Fit = "crop"
     range: Window | None = None
     draft_size: Count | None = None
@@ -52,7 +52,7 @@ class Preprocessing(BaseModel):
         return both[0], both[1]
 
     def as_settings(self) -> dict[str, Any]:
-        """The recipe keys that state it."""
+        """The recipe keys that state this preprocessing."""
         return {f"data.{key}": getattr(self, key) for key in ("image_size", "channels", "mean", "std", *PLAIN_IMAGES)}
 
     def to_pixels(self, images: torch.Tensor) -> torch.Tensor:
@@ -73,7 +73,7 @@ class Published(NamedTuple):
 
 
 class ModelInfo(BaseModel):
-    """Stored with a teacher, its labels and a student."""
+    """A network's name, classes and preprocessing, as stored with a teacher, its labels and a student."""
 
     model_config = ConfigDict(frozen=True)
 

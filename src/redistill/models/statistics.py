@@ -14,7 +14,7 @@ _COMPILES_OUR_GRADIENTS = torch.__version__ >= "2.14"
 
 
 class Moments(NamedTuple):
-    """For the layers in the order in which they run. The variance is the biased one.
+    """The mean and biased variance of each BatchNorm's input, in the order in which the layers run.
 
     Each is float32 [channels], or [groups, channels] for a pass that several groups share.
     """

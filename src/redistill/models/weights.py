@@ -52,7 +52,7 @@ def is_download(model: str, weights: str) -> bool:
 
 
 def identity(model: str, weights: str) -> str:
-    """Changes whenever the weights do. Downloads nothing."""
+    """Text that changes whenever the weights do. Downloads nothing."""
     path, part = _file_and_part(weights)
     if path is not None:
         found = _digest(path) if part is None else f"{_digest(path)}#{part}"
@@ -69,7 +69,7 @@ def _digest(path: Path, algorithm: Any = xxhash.xxh3_64) -> str:
 
 
 def published(name: str, weights: str = "pretrained") -> Published:
-    """Downloads no weights."""
+    """What the model's library says of these weights. Downloads no weights."""
     if family(name) == "hf":
         if weights.lower() != "pretrained":
             raise RedistillError(f"{name} has no weights {weights}. Give `pretrained` or a file.")

@@ -34,7 +34,7 @@ class Member(NamedTuple):
     """A path inside the archive, with `/` and no `..`."""
     size: int
     chunks: Callable[[], Iterator[bytes]]
-    """Reads its contents. Call it before taking the next member."""
+    """Reads the member's contents. Call it before taking the next member."""
     offset: int | None = None
     """Where its bytes lie in a plain tar."""
     link: str | None = None
@@ -42,7 +42,7 @@ class Member(NamedTuple):
 
 
 def is_archive(path: Path | str) -> bool:
-    """By its name."""
+    """Judged by the file's name alone."""
     return str(path).lower().endswith(SUFFIXES)
 
 
@@ -99,7 +99,7 @@ def _extract(archives: Sequence[Path], folder: Path, max_gb: float) -> None:
 
 
 def members(archive: Path) -> Iterator[Member]:
-    """Its files and links, in stored order. Only an iteration to the end shows that the archive is whole."""
+    """The archive's files and links, in stored order. Only an iteration to the end shows that the archive is whole."""
     with _refusing_damage(archive), archive.open("rb") as file:
         is_zip = file.read(2) == b"PK" and not tarfile.is_tarfile(archive)
         file.seek(0)

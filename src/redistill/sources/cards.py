@@ -18,7 +18,7 @@ Config = dict[str, Any]
 
 
 def read_configs(card: Path, where: str) -> dict[str, Config]:
-    """By name. Empty if the card states none."""
+    """The card's configurations by name. Empty if the card states none."""
     text = card.read_text("utf-8-sig", errors="replace")
     if not (text.lstrip().startswith("---") and re.search(r"^configs:", text, re.MULTILINE)):
         return {}
@@ -41,7 +41,7 @@ def default_config(configs: dict[str, Config], where: str) -> Config:
 
 
 def files_by_split(config: Config, names: Sequence[str], where: str) -> dict[str, list[str]]:
-    """Of `names`, all the files of the repository. Empty if the card leaves the splits to the names of folders."""
+    """Each split's files among `names`, the repository's. Empty if the card leaves the splits to folder names."""
     folder, stated = str(config.get("data_dir") or ""), config.get("data_files")
     if not stated:
         inside = shards.data_files(name for name in names if name.startswith(posixpath.join(folder, "")))

@@ -32,7 +32,7 @@ _UNREAD = {"raw", "dng", "cr2", "cr3", "crw", "nef", "nrw", "arw", "orf", "rw2",
 _UNREAD |= {"jxl", "jp2", "j2k", "jpf", "jpx", "jxr", "dcm", "dicom", "nii", "svs", "ndpi", "czi", "nd2", "fits", "exr"}
 _UNREAD |= {"hdr", "psd", "xcf", "svg", "tga", "pcx", "ico", "qoi", "dds", "dib"}
 OTHER_EXTENSIONS = {"pnm", "pfm", "apng", "mpo", *_HEIF, *_UNREAD}
-"""Of the image formats that version 1 of `data.listing` passes over."""
+"""The extensions of the image formats that version 1 of `data.listing` passes over."""
 _HAS_HEIF = find_spec("pillow_heif") is not None
 
 Image.init()
@@ -102,7 +102,7 @@ def _open_heif(file: IO[bytes], name: str) -> Image.Image:
 
 
 def _require_known_bands(file: IO[bytes], head: bytes, name: str) -> None:
-    """Of a TIFF. Pillow would drop a band that is neither a colour nor alpha, or not open the file at all."""
+    """Refuse a TIFF with a band that is neither a colour nor alpha. Pillow would drop it, or not open the file."""
     tags = TiffImagePlugin.ImageFileDirectory_v2(head if head[2] == 43 else head[:8])  # 43 is BigTIFF.
     file.seek(tags.next)
     tags.load(file)
@@ -196,12 +196,12 @@ def thumbnail_of(image: Image.Image) -> bytes:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether it is a grey image of more than 8 bits."""
+    """Whether `image` is a grey image of more than 8 bits."""
     return image.mode.startswith("I") or image.mode == "F"
 
 
 def _has_deep_colours(image: Image.Image) -> bool:
-    """Of a file that is not yet loaded."""
+    """Whether an opened file has 16-bit colours. Pillow tells that only until the file is loaded."""
     return any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(image, "tile", [])[:1])
 
 

@@ -14,7 +14,7 @@ from redistill.errors import RedistillError, listed
 from redistill.recipe.schema import Data
 from redistill.sources.decode import Unreadable, decode, read_shape
 from redistill.sources.listing import Listing, list_folder
-from redistill.sources.source import EncodedSource, number_of
+from redistill.sources.source import EncodedSource, int64_digest
 from redistill.store.catalog import Catalog
 from redistill.store.files import digest
 
@@ -59,7 +59,7 @@ class FilesSource(EncodedSource):
 
 
 def _stat(path: str) -> tuple[int, int, int]:
-    """Its size, and when its contents and its status last changed. A broken link counts as empty."""
+    """A file's size, and when its contents and its status last changed. A broken link counts as empty."""
     try:
         state = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -111,6 +111,6 @@ class FolderSource(FilesSource):
 
     def _decode(self, position: int, channels: int) -> np.ndarray:
         data = self._bytes(position)
-        if self._expected is not None and number_of(data) != self._expected[position]:
+        if self._expected is not None and int64_digest(data) != self._expected[position]:
             raise RedistillError(f"{self.path(position)} was edited after its labels were made. {_RESTORE}")
         return decode(data, self.path(position), channels, self.decoding)

@@ -81,7 +81,7 @@ class ForeignSource(Source):
         return (with_channels(self._pixels(image), channels) for image, _ in self._samples(positions))
 
     def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """It stops at the first image of 8 bits, so that an ordinary data set is not read."""
+        """Stops at the first image of 8 bits, so that an ordinary data set is not read."""
         images = (image for image, _ in self._samples(self.positions[indices].tolist()))
         deep = takewhile(lambda image: isinstance(image, Image.Image) and is_deep(image), images)
         return (np.asarray(image)[:, :, None] for image in deep)

@@ -15,7 +15,7 @@ GROUP_WORDS = (
     *("case", "study", "lesion", "specimen", "slide", "exam", "series", "scan", "session", "observation", "encounter"),
     *("video", "vid", "clip", "recording", "sequence", "seq", "track", "burst", "scene", "group"),
 )
-"""Wider groups come first."""
+"""The usual names of group columns, with wider groups first."""
 _ALWAYS_GROUPS = {"patient", "participant", "video"}
 _NAME = re.compile(
     rf"(?:original|source|anon)?({'|'.join(GROUP_WORDS)})s?((?:instance)?u{{0,2}}id|no|nr|num|number|name|code|key|index)?s?"
@@ -48,7 +48,7 @@ def rank(column: str) -> int:
 
 
 def numbered(columns: Iterable[tuple[str, Iterable[Any]]], data: Data) -> GroupColumns:
-    """From the name and the cells of each candidate."""
+    """Numbers the groups in each candidate column, given as its name and its cells."""
     found = {}
     for column, cells in columns:
         texts = ["" if cell is None else str(cell).strip() for cell in cells]

@@ -49,12 +49,12 @@ def is_hub(location: Path) -> bool:
 
 
 def address_of(repository: str) -> str:
-    """From OWNER/NAME, its hf:// address or the URL of its page."""
+    """A repository's hf:// address, from OWNER/NAME, that address or the URL of its page."""
     return "hf://datasets/" + re.sub(r"^(hf:/+|https://huggingface\.co/)datasets/", "", repository).rstrip("/")
 
 
 def repository_name(repository: str) -> str:
-    """OWNER/NAME."""
+    """OWNER/NAME, from any form that `address_of` takes."""
     match = _ADDRESS.fullmatch(address_of(repository))
     if match is None or match[2] or match[3]:
         raise RedistillError(f"{repository} is not a repository's name. Write OWNER/NAME.")
@@ -71,7 +71,7 @@ def find_dataset(address: str) -> tuple[Repository, str]:
 
 
 def _repository(name: str, revision: str | None) -> Repository:
-    """As it is now or, on a machine with no network, as it was last seen."""
+    """The repository as it is now or, on a machine with no network, as it was last seen."""
     from huggingface_hub import HfApi
 
     api = HfApi()

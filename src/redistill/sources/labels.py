@@ -29,7 +29,7 @@ class Unlabelled(RedistillError):
 
 
 def is_blank(cell: str) -> bool:
-    """Whether it is empty, or what some program writes for an empty cell."""
+    """Whether a cell is empty, or what some program writes for an empty cell."""
     return _NO_LABEL.fullmatch(cell) is not None
 
 
@@ -77,7 +77,7 @@ def plain_labels(values: Sequence[Any], where: str, data: Data, names: Sequence[
 
 
 def unlabelled_names(names: Collection[str], data: Data) -> set[str]:
-    """Of the names of classes or their folders, those such as `no_label`, where a tool puts what nobody has tagged."""
+    """The class or folder `names` such as `no_label`, under which a tool puts the images that nobody has tagged."""
     if data.unlabelled != "auto":
         return set(data.unlabelled).intersection(names)
     found = {name for name in names if plain_name(name) in _NO_CLASS}

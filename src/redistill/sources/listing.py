@@ -23,12 +23,12 @@ from redistill.store.catalog import Names
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")
-"""In order of preference."""
+"""The names of a validation split, in order of preference."""
 SPLIT_NAMES = TRAIN_NAMES + VAL_NAMES
 SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 IMAGE_EXTENSIONS = EXTENSIONS | OTHER_EXTENSIONS
-"""With those of formats that are refused, so that no image is passed over in silence."""
+"""They include formats that are refused, so that no image is passed over in silence."""
 LAYOUT = "Put each class in a folder of its own:\n  {0}/cat/1.jpg\n  {0}/cat/2.jpg\n  {0}/dog/1.jpg"
 _IMAGES_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
 STORAGE_WORDS = {*_IMAGES_WORDS, "photos", "data", "part", "jpg", "jpeg", "png", *SPLIT_NAMES}
@@ -67,7 +67,7 @@ class Listing(NamedTuple):
     """See `Source.group_columns`."""
 
     def facts(self) -> Facts:
-        """For the cache."""
+        """The listing in the form that the cache stores."""
         groups = {f"group {number}": ids for number, ids in enumerate(self.group_columns.values())}
         notes = {"classes": self.classes, "groups": list(self.group_columns)}
         return {"names": self.names.text, "targets": self.targets, **groups}, notes

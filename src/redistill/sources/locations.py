@@ -44,7 +44,7 @@ _FORMS = (
 
 
 def open_location(location: Path, data: Data, split: str) -> Source:
-    """All its labelled images or, if it holds splits, those for `split`, which is `train` or `val`."""
+    """The labelled images at `location` or, if it holds splits, those of `split`, which is `train` or `val`."""
     if not _is_there(location):
         raise RedistillError(f"data.{split}: {location} is not a folder or a file: nothing is there. {_FORMS}")
     return _require_split(_parts(location, data), location_text(location), split)
@@ -61,7 +61,7 @@ def _is_there(location: Path) -> bool:
 
 
 def _require_split(parts: Parts, where: str, split: str) -> Source:
-    """`split` is any name of a training or validation split."""
+    """Opens the only part, or the one that serves as `split`: any name of a training or validation split."""
     if len(parts) == 1:
         return next(iter(parts.values()))().labelled()
     key = "train" if split_in(split) in TRAIN_NAMES else "val"
@@ -141,7 +141,7 @@ def _folder_parts(folder: Path, data: Data, unwrap: bool = False) -> Parts:
 
 
 def _parts_without_class_folders(folder: Path, root: Path, levels: list[Path], data: Data) -> Parts:
-    """Of a saved data set, shards or tables. `levels` are `folder` and the wrappers in it, of which `root` is one."""
+    """Reads a saved data set, shards or tables. `levels` are `folder` and its wrapping folders, with `root`."""
     if parts := saved_parts(root, data):
         return parts
     # A copy of a Hub repository may have a picture or two beside its Parquet files.
@@ -164,7 +164,7 @@ def _split_folder(root: Path, split: str, data: Data) -> Source:
 
 
 def _class_folders(folder: Path, data: Data) -> Parts:
-    """They give the classes, unless a Hugging Face table has several labels for one of them."""
+    """The subfolders give the classes, unless a Hugging Face table has several labels within one subfolder."""
     if data.listing > 1 and (pair := layout.masks_in(folder)):
         raise RedistillError(
             f"{folder} has images in {pair[0]}, and masks or other pictures of them in {pair[1]}: these are not "

@@ -101,7 +101,7 @@ def _scales(
 
 
 def _distances(vectors: np.ndarray, pairs: Links) -> np.ndarray:
-    """Squared."""
+    """The squared distance of each pair."""
     chunks = (pairs[:, start : start + _CHUNK] for start in range(0, pairs.shape[1] or 1, _CHUNK))
     differences = (vectors[first] - vectors[second] for first, second in chunks)
     return np.concatenate([np.einsum("ij,ij->i", part, part, dtype=np.int32) for part in differences])

@@ -23,7 +23,7 @@ def is_pattern(location: Path) -> bool:
 
 
 def files_matching(folder: Path, pattern: str) -> Iterator[str]:
-    """The folder's own name is plain text, even with `[` or `*` in it."""
+    """The files below `folder` that match. Its own name is plain text, even with `[` or `*` in it."""
     return (name for name in glob.glob(pattern, root_dir=folder, recursive=True) if not (folder / name).is_dir())
 
 

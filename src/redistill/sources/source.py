@@ -39,7 +39,7 @@ from redistill.store.files import digest_of_json
 
 T = TypeVar("T")
 
-_REMEMBERED_FILES = 1_000  # Fewer are read again in a moment.
+_REMEMBERED_FILES = 1_000  # Fewer files are so quick to read again that nothing is cached.
 _THREADED_BYTES = 20_000  # Smaller files spend their time in Python, where threads only get in each other's way.
 _THUMBNAIL_BYTES = 8 * 8 * 3
 _SKIP_HINT = "Replace or remove such files, or set data.skip_unreadable=true."
@@ -53,7 +53,7 @@ def is_quick_to_read(images: int, size: int) -> bool:
 
 
 class Source(ABC):
-    """Subclasses read by position in the whole collection; `subset` narrows any of them."""
+    """Subclasses read images by their position in the whole collection. Callers use indices into a `subset`."""
 
     pixel_sample: str | None = None
     """For a data set too large to read for its fingerprint: a digest of some of its pixels."""
@@ -114,11 +114,11 @@ class Source(ABC):
         return np.array(fitted_shapes, np.int64).reshape(-1, 2)
 
     def deep_values(self, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """Those of the images that have more than 8 bits, as [height, width, channels] in their own units."""
+        """The images at `indices` that have more than 8 bits, as [height, width, channels] in their own units."""
         return iter(())
 
     def thumbnails(self) -> np.ndarray:
-        """uint8 [images of the whole collection, 8 × 8 × 3]. That of an unreadable image is black."""
+        """uint8 [images of the whole collection, 8 × 8 × 3]. An unreadable image's thumbnail is black."""
         images = self.decoded_as(PLAIN_DECODING)._read(list(range(len(self._all_targets))), 3)
         return np.frombuffer(b"".join(thumbnail_of(to_pillow(image)) for image in images), (np.uint8, _THUMBNAIL_BYTES))
 
@@ -132,9 +132,9 @@ class Source(ABC):
         return True
 
     def contents(self, deep: bool) -> np.ndarray:
-        """int64 [images]: a number for each image that a copy of it in another source has too.
+        """int64 [images]: a digest of each image, which finds its exact copies in another source.
 
-        Unless `deep`, a source may answer without reading the images, and then a renamed copy has another number.
+        Unless `deep`, a source may answer without reading the images, and then a renamed copy has another digest.
         """
         images = self.decoded_as(PLAIN_DECODING).read(np.arange(len(self)), 3)
         numbers = (xxhash.xxh3_64_intdigest(image.tobytes()) for image in images)
@@ -180,8 +180,8 @@ class ArraySource(Source):
         return [tuple(self._pixels.shape[1:3])] * len(positions)
 
 
-def number_of(data: bytes) -> int:
-    """A digest that fits an int64."""
+def int64_digest(data: bytes) -> int:
+    """Signed, so that it fits a tensor."""
     return int.from_bytes(xxhash.xxh3_64_digest(data), "big", signed=True)
 
 
@@ -231,9 +231,9 @@ class EncodedSource(Source):
 
     def _digest(self, position: int) -> int:
         try:
-            return number_of(self._bytes(position))
-        except Unreadable:  # `readable` names it.
-            return number_of(b"")
+            return int64_digest(self._bytes(position))
+        except Unreadable:  # `readable` reports the file.
+            return int64_digest(b"")
 
     @property
     def is_small(self) -> bool:
@@ -243,7 +243,7 @@ class EncodedSource(Source):
         if deep:
             return self.known_digests[self.positions].numpy()
         file_names = (os.fsencode(name.rpartition("/")[2]) for name in self.names)
-        numbers = [number_of(b"%d %b" % pair) for pair in zip(self.sizes.tolist(), file_names, strict=True)]
+        numbers = [int64_digest(b"%d %b" % pair) for pair in zip(self.sizes.tolist(), file_names, strict=True)]
         return np.array(numbers, np.int64)[self.positions.numpy()]
 
     def fingerprint(self) -> str:
@@ -264,9 +264,9 @@ class EncodedSource(Source):
             data = b""
             try:
                 data = self._bytes(position)
-                return number_of(data), thumbnail(data, names[position])
+                return int64_digest(data), thumbnail(data, names[position])
             except Unreadable:
-                return number_of(data), None
+                return int64_digest(data), None
 
         digests, thumbnails = zip(*self._map(scan, range(len(self.names))), strict=True)
         return torch.from_numpy(np.array(digests, np.int64)), list(thumbnails)
@@ -313,7 +313,7 @@ class EncodedSource(Source):
         return list(_with_hint(map(self._shape, positions)))
 
     def _map(self, work: Callable[[int], T], positions: Sequence[int]) -> Iterator[T]:
-        """In order; on several threads where that is faster."""
+        """`work` of each position, in order, on several threads where that is faster."""
         if get_worker_info() is not None or len(positions) < 8 or self.sizes[positions[0]] < _THREADED_BYTES:
             yield from map(work, positions)
             return

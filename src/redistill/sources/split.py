@@ -19,7 +19,7 @@ from redistill.store.manifest import REAL_IMAGES, SAMPLED_PIXELS
 
 
 def open_split(data: Data, split: Literal["train", "val"]) -> Source | None:
-    """As it is listed, with any unreadable images. None if the recipe has no such split."""
+    """The split as it is listed, with any unreadable images. None if the recipe has no such split."""
     location = getattr(data, split)
     if split == "val":  # Only training images are grouped.
         data = data.model_copy(update={"group_column": None})
@@ -51,7 +51,7 @@ class Split:
 
     @cached_property
     def listed_train(self) -> Source | None:
-        """As it is listed: with any held-out and unreadable images."""
+        """The training images as they are listed, with any held-out and unreadable images."""
         return open_split(self.settings, "train")
 
     @cached_property
@@ -60,7 +60,7 @@ class Split:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Of the training images as they are listed."""
+        """The fingerprint of `listed_train`."""
         return None if self.listed_train is None else self.listed_train.fingerprint()
 
     def require_train(self, purpose: str) -> Source:
@@ -87,7 +87,7 @@ class Split:
         return find_groups(source, members_by_class(source), self.settings.group_column)
 
     def train_identity(self, purpose: str, stage_seed: int) -> str:
-        """For the inputs of a stage, whose own seed is the split's unless this says otherwise."""
+        """Names the training images in a stage's inputs. It states the split's seed only if the stage's differs."""
         self.require_train(purpose)
         identity = str(self.fingerprint)
         if self.holds_out:
@@ -127,7 +127,7 @@ class Split:
 
     @cached_property
     def train(self) -> Source:
-        """With any memory, of which nothing is held out."""
+        """The images to train on: those not held out, and all that `add` kept of an earlier run (`memory`)."""
         photos = self._parts[0].decoded_as(self.decoding)
         return WithMemory(photos, self.memory) if self.memory else photos
 
@@ -144,7 +144,7 @@ class Split:
 
 
 def held_out_mask(source: Source, share: float, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
-    """bool [images]. `groups` are `Groups.numbers`."""
+    """bool [images]: true for a held-out image. `groups` are `Groups.numbers`."""
     numbers = np.arange(len(source)) if groups is None else groups[source.positions.numpy()]
     return held_out(members_by_class(source) if share else [], source.targets.numpy(), numbers, share, seed)
 

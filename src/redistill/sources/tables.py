@@ -43,7 +43,7 @@ _NO_THOUSAND = r"-?(?:0|\d{4,})[.,]000"
 
 
 class Table:
-    """Its `cells` are text, and are indexed by their line in the file. Paths are relative to the file."""
+    """A table of image paths. Its `cells` are text, indexed by their line. Paths are relative to its file."""
 
     def __init__(self, path: Path, data: Data, like: "Table | None" = None) -> None:
         """A test table has labels only in the columns where the training table, `like`, has them."""
@@ -210,7 +210,7 @@ def groups_of_files(path: Path, files: Sequence[str], data: Data) -> GroupColumn
 
 
 def _are_splits(values: dict[str, str]) -> bool:
-    """Whatever their column is called."""
+    """Whether a column's values name splits, whatever the column is called."""
     return all(map(split_in, values)) and len(values) > 1 and any(value in TRAIN_NAMES for value in values.values())
 
 
