@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -148,7 +149,7 @@ def test_parts_are_of_one_size_and_leave_nothing_out(rows, count):
 def test_levels_take_the_steps_of_an_image_that_is_their_sum():
     target = torch.randn(2, 3, 12, 12)
     plain = [torch.zeros(2, 3, side, side, requires_grad=True) for side in (12, 6, 3, 1)]
-    canvas = Levels(torch.zeros(2, 3, 12, 12), 6)
+    canvas = Levels(torch.zeros(2, 3, 12, 12), SimpleNamespace(settings=SimpleNamespace(levels=6)))
     optimizer = torch.optim.Adam([*plain, *canvas.parameters()], 0.1)
 
     def total():
