@@ -58,9 +58,10 @@ def carry_out(plan: RunPlan, consequences: Consequences, runtime: Runtime, dry_r
         for task, job in plan.jobs:
             stage = task.stage
             if not task.inputs.are_certain:
-                job = stage.plan(task.recipe, read_products(task.recipe, stage.name, task.inputs.split))
+                inputs = read_products(task.recipe, stage.name, task.inputs.split)
+                job = stage.plan(task.recipe, inputs, stage.output(task.recipe, inputs))
                 say(f"{stage.name:8} planned again, from what is now on disk: {job.work.summary}")
-            if job.uses_teacher:  # A teacher that squeeze has just trained is yet to see the user's own images.
+            if job.work.uses_teacher:  # A teacher that squeeze has just trained is yet to see the user's own images.
                 check_teacher(job.recipe, job.inputs, runtime)
             with explained(stage.name):
                 _run(stage.name, job, runtime)
@@ -84,7 +85,7 @@ def _prepare(plan: RunPlan, runtime: Runtime) -> None:
     for network in {network for _, job in plan.jobs for network in job.work.downloads}:
         fetch_state(network.model, network.weights)
     for _, job in plan.jobs[:1]:
-        if job.uses_teacher:
+        if job.work.uses_teacher:
             check_teacher(job.recipe, job.inputs, runtime)
 
 

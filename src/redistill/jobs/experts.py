@@ -12,7 +12,7 @@ from redistill.batches.views import Views
 from redistill.engine.training import Training
 from redistill.jobs import recover_plan
 from redistill.jobs.batching import in_columns
-from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for
+from redistill.jobs.job import Job, Products, Stage, Work
 from redistill.jobs.originals import whitening_of
 from redistill.jobs.scoring import validation_images
 from redistill.jobs.snapshots import Snapshots
@@ -31,7 +31,8 @@ from redistill.sources.split import members_by_class
 from redistill.stages.squeeze import Squeeze
 from redistill.store.checkpoints import load_checkpoint
 from redistill.store.files import digest_of_json, pack_tensors
-from redistill.store.manifest import MANIFEST, FileEntry, Spec, read_manifest
+from redistill.store.manifest import FileEntry, Spec, manifest_of
+from redistill.store.output import Output
 from redistill.training.augmentations import AUGMENTATIONS
 from redistill.training.changing import Chosen, changed_batches
 from redistill.training.learner import Learner
@@ -44,26 +45,15 @@ class ExpertsJob(Job):
     """The student's name and image size, with the images' classes and normalisation."""
     train: Source
     epochs: int
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The network's classes, channels and image size."""
-        info = self.model_info
-        return (
-            len(info.classes.names),
-            input_channels(info.model, info.preprocessing.channels),
-            info.preprocessing.image_size,
-        )
-
-    def plans(self, seed: int = 0) -> RandomPlanner:
-        settings = self.recipe.experts
-        balance = members_by_class(self.train) if settings.balance else None
-        return RandomPlanner(len(self.train), settings, self.shape[2], seed, "experts", balance=balance)
+    shape: tuple[int, int, int]
+    """The network's classes, channels and image size."""
+    plans: Callable[[int], RandomPlanner]
+    """Gives the planner of an expert's batches, from its seed."""
 
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         """Each expert is trained by one rank, so that it does not depend on their number."""
         settings, folder, ranks = self.recipe.experts, self.output.folder, runtime.ranks
-        mine, steps = ranks.share(range(settings.runs)), self.epochs * self.plans().batches
+        mine, steps = ranks.share(range(settings.runs)), self.epochs * self.plans(0).batches
         left = [run for run in mine if not (folder / Snapshots.name(run, settings.snapshots - 1)).exists()]
         begun = sum(saved.step for run in left if (saved := load_checkpoint(self.output.checkpoint(run))))
         monitor.start(len(mine) * steps, (len(mine) - len(left)) * steps + begun)
@@ -144,31 +134,30 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     return Spec(kind="experts", settings=settings, inputs=identities)
 
 
-def plan(recipe: Recipe, inputs: Products) -> ExpertsJob:
+def plan(recipe: Recipe, inputs: Products, output: Output) -> ExpertsJob:
     settings, info = recipe.experts, _model_info(recipe, inputs)
-    output = output_for(recipe.folder("experts"), spec(recipe, inputs))
     train = in_columns(inputs.split.train, info.classes, tuple(range(len(info.classes.names))))
-    snapshots = Snapshots(output.folder, output.spec)
-    job = ExpertsJob(
-        recipe, inputs, output, Work("", list, 0, 0, 0, 0), inputs, info, train, epochs_of(settings, len(train))
-    )
-    model, plans = build_model(info.model, *job.shape), job.plans()
+    snapshots, epochs = Snapshots(output.folder, output.spec), epochs_of(settings, len(train))
+    classes, channels, image_size = info.shape
+    shape = classes, input_channels(info.model, channels), image_size
+    balance = members_by_class(train) if settings.balance else None
+
+    def plans_of(seed: int) -> RandomPlanner:
+        return RandomPlanner(len(train), settings, image_size, seed, "experts", balance=balance)
+
+    model, plans = build_model(info.model, *shape), plans_of(0)
     work = Work(
-        summary=f"train {settings.runs} × {info.model} for {job.epochs} epochs on {len(train):,} images, and keep "
+        summary=f"train {settings.runs} × {info.model} for {epochs} epochs on {len(train):,} images, and keep "
         f"{settings.snapshots} snapshots of each",
         files=snapshots.names,
         disk_bytes=(settings.runs * settings.snapshots + 6) * sum(tensor.nbytes for tensor in model.parameters()),
         cache_bytes=decoded_bytes(train, info.preprocessing.channels),
-        flops=3 * try_model(info.model, model, *job.shape) * plans.views * job.epochs * settings.runs,
-        steps=plans.batches * job.epochs * settings.runs,
+        flops=3 * try_model(info.model, model, *shape) * plans.views * epochs * settings.runs,
+        steps=plans.batches * epochs * settings.runs,
         less_disk="Free some space, or lower experts.runs or experts.snapshots.",
     )
-    return replace(job, work=work, outputs=replace(inputs, experts=snapshots))
-
-
-def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
-    output = output_for(recipe.folder("experts"), spec(recipe, inputs))
-    return Status(output, differences_of(output), output.is_finished())
+    outputs = replace(inputs, experts=snapshots)
+    return ExpertsJob(recipe, inputs, output, work, outputs, info, train, epochs, shape, plans_of)
 
 
 def unneeded(recipe: Recipe, alone: bool) -> str | None:
@@ -176,24 +165,18 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
 
 
 def is_read(recipe: Recipe) -> bool:
-    manifest = read_manifest(recipe.folder("recover") / MANIFEST)
+    manifest = manifest_of(recipe, "recover")
     return manifest is not None and "experts" in manifest.spec.inputs
 
 
 def read(recipe: Recipe, inputs: Products) -> Products:
-    folder = recipe.folder("experts")
-    manifest = read_manifest(folder / MANIFEST)
-    return (
-        replace(inputs, experts=Snapshots(folder, manifest.spec))
-        if manifest and manifest.spec.kind == "experts"
-        else inputs
-    )
+    manifest = manifest_of(recipe, "experts")
+    return replace(inputs, experts=Snapshots(recipe.folder("experts"), manifest.spec)) if manifest else inputs
 
 
 STAGE = Stage(
     name="experts",
     spec=spec,
-    status=status,
     plan=plan,
     unneeded=unneeded,
     is_read=is_read,

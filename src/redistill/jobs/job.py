@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from redistill.errors import RedistillError
@@ -22,7 +21,7 @@ from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
 from redistill.sources.listing import has_images
 from redistill.sources.split import Split
-from redistill.store.manifest import MANIFEST, Spec, manifest_of, read_manifest
+from redistill.store.manifest import Spec, manifest_of
 from redistill.store.output import Output, is_output
 
 
@@ -121,6 +120,16 @@ class Status:
         return self.done and not self.differences
 
 
+def status_of_files(recipe: Recipe, inputs: Products, output: Output, asked: Asked) -> Status:
+    """The usual status: other settings or inputs are differences, and so are files that changed after writing."""
+    manifest = output.manifest()
+    if manifest is None or output.claim():  # A stage that was stopped while it rewrote a file will write it again.
+        return Status(output, output.differences(), output.is_finished())
+    problems = manifest.problems(output.folder, deep=manifest.bytes <= _DEEP_BYTES)
+    changes = [f"{output.folder / name} {problem}" for name, problem in problems.items()]
+    return Status(output, output.differences() + changes, done=manifest.spec.identity == output.spec.identity)
+
+
 @dataclass(frozen=True)
 class Work:
     summary: str
@@ -132,6 +141,7 @@ class Work:
     flops: float
     steps: int
     downloads: Sequence[Network] = ()
+    uses_teacher: bool = False
     less_disk: str = "Free some space, or choose another run folder."
     on_its_ranks: Callable[[Runtime], AbstractContextManager[Runtime | None]] = nullcontext
     """Gives the runtime of the ranks that do the work, or None on a rank that sits it out."""
@@ -148,10 +158,6 @@ class Job(ABC):
     outputs: Products
     """The products once the job has run."""
 
-    @property
-    def uses_teacher(self) -> bool:
-        return False
-
     @abstractmethod
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         """Builds the stage, drives its steps, and stores its result."""
@@ -164,8 +170,8 @@ class Stage:
     name: str
     spec: Callable[[Recipe, Products], Spec]
     """What the result is, whichever folder holds it."""
-    status: Callable[[Recipe, Products, Asked], Status]
-    plan: Callable[[Recipe, Products], Job]
+    plan: Callable[[Recipe, Products, Output], Job]
+    compare: Callable[[Recipe, Products, Output, Asked], Status] = status_of_files
     reuse: str
     """Advice for someone whose recipe differs from what another run has made here."""
     unneeded: Callable[[Recipe, bool], str | None] = lambda recipe, alone: None
@@ -180,21 +186,17 @@ class Stage:
     """A later stage that brings this one along, even where it is asked for alone."""
     scored_on: Callable[[Recipe, Products], list[Any]] = lambda recipe, inputs: []
     """What changes the stage's score, though not its result. Stages that differ in it are separate tasks."""
+    job_name: Callable[[Recipe], str] = lambda recipe: ""
+    """Tells apart the jobs that may fill one folder at once."""
 
+    def output(self, recipe: Recipe, inputs: Products) -> Output:
+        """Ignores `data.skip_unreadable` if the stored stage finished without it, and so had nothing to skip."""
+        spec = self.spec(recipe, inputs)
+        if spec.settings.get("data.skip_unreadable") and (manifest := manifest_of(recipe, self.name)):
+            strict = spec.model_copy(update={"settings": spec.settings | {"data.skip_unreadable": False}})
+            if not manifest.spec.differences(strict):
+                spec = strict
+        return Output(recipe.folder(self.name), spec, self.job_name(recipe))
 
-def output_for(folder: Path, spec: Spec, job: str = "") -> Output:
-    """Ignores `data.skip_unreadable` if the stored stage finished without it, and so had nothing to skip."""
-    if spec.settings.get("data.skip_unreadable") and (manifest := read_manifest(folder / MANIFEST)):
-        strict = spec.model_copy(update={"settings": spec.settings | {"data.skip_unreadable": False}})
-        if not manifest.spec.differences(strict):
-            spec = strict
-    return Output(folder, spec, job)
-
-
-def differences_of(output: Output) -> list[str]:
-    """Other settings or inputs, and files that have changed since they were written."""
-    manifest = output.manifest()
-    if manifest is None or output.claim():  # A stage that was stopped while it rewrote a file will write it again.
-        return output.differences()
-    problems = manifest.problems(output.folder, deep=manifest.bytes <= _DEEP_BYTES)
-    return output.differences() + [f"{output.folder / name} {problem}" for name, problem in problems.items()]
+    def status(self, recipe: Recipe, inputs: Products, asked: Asked) -> Status:
+        return self.compare(recipe, inputs, self.output(recipe, inputs), asked)

@@ -47,10 +47,6 @@ class RecoverJob(Job):
     real_passes: int
     """How often a teacher is shown a real image."""
 
-    @property
-    def uses_teacher(self) -> bool:
-        return self.teacher is not None
-
     def run(self, runtime: Runtime, monitor: Monitor) -> None:
         """Each rank makes its share of the groups. Then they meet, and the manifest is written."""
         context = self.context(runtime, self.teacher.loaders() if self.teacher else [])

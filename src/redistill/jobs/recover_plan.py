@@ -8,7 +8,7 @@ from torch import nn
 
 from redistill.errors import RedistillError, listed
 from redistill.jobs.images import FolderImages, PlannedImages, are_given
-from redistill.jobs.job import Asked, Products, Stage, Status, Work, differences_of, needs_no_teacher, output_for
+from redistill.jobs.job import Asked, Products, Stage, Status, Work, needs_no_teacher, status_of_files
 from redistill.jobs.networks import initial_weights, model_info_of_data
 from redistill.jobs.originals import ORIGINAL, require_whitenable
 from redistill.jobs.recover import RecoverJob
@@ -49,12 +49,11 @@ def teacher_and_model_info(recipe: Recipe, inputs: Products) -> tuple[TeacherInf
     return None, model_info_of_data(recipe, inputs.split, recipe.train.model, initial_weights(recipe.train))
 
 
-def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
+def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
     settings = recipe.recover
     teacher, model_info = teacher_and_model_info(recipe, inputs)
     image_size = model_info.preprocessing.image_size
     classes = _classes(recipe, inputs, model_info)
-    output = _output(recipe, inputs, teacher, model_info)
     kept = _kept_classes(inputs, model_info)
     made = [index for index in classes if index not in kept]
     groups = make_groups(settings, made, settings.ipc, image_size)
@@ -128,6 +127,7 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
         flops=flops_a_view * count * mosaic.tiles * steps + sum(flops) * real_passes,
         steps=len(groups) * steps,
         downloads=teacher.downloads() if teacher else [],
+        uses_teacher=teacher is not None,
     )
     images = PlannedImages(
         output.folder,
@@ -139,7 +139,7 @@ def plan(recipe: Recipe, inputs: Products) -> RecoverJob:
         may_have_labels,
     )
     # Whether a plug-in learns labels shows only once it has run, and `train.labels: own` depends on that.
-    # A plug-in may learn labels. And the folder may hold, or come to hold, images that this job does not make.
+    # And the folder may hold, or come to hold, images that this job does not make.
     is_undecided = recipe.train.labels == "own" and may_have_labels and is_plug_in
     is_shared = bool(output.job or (has_images(output.folder) and {*FolderSource(output.folder).names} - output.ours()))
     outputs = replace(inputs, images=images, are_certain=not (is_undecided or is_shared))
@@ -212,7 +212,8 @@ def _check_real_images(
     return sum(passes.values())
 
 
-def _spec(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_info: ModelInfo) -> Spec:
+def spec(recipe: Recipe, inputs: Products) -> Spec:
+    teacher, model_info = teacher_and_model_info(recipe, inputs)
     settings = recipe.recover
     parts = chosen_parts(settings)
     identities = {"classes": digest_of_json(_classes(recipe, inputs, model_info))}
@@ -248,16 +249,14 @@ def _spec(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_i
     return Spec(kind="images", settings=shaping, inputs=identities, extent=extent)
 
 
-def _output(recipe: Recipe, inputs: Products, teacher: TeacherInfo | None, model_info: ModelInfo) -> Output:
-    job = "" if recipe.recover.ipc_start is None else f"-{recipe.recover.ipc_start}-{recipe.recover.ipc}"
-    return output_for(recipe.folder("recover"), _spec(recipe, inputs, teacher, model_info), job)
+def job_name(recipe: Recipe) -> str:
+    return "" if recipe.recover.ipc_start is None else f"-{recipe.recover.ipc_start}-{recipe.recover.ipc}"
 
 
-def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
+def compare(recipe: Recipe, inputs: Products, output: Output, asked: Asked) -> Status:
     settings = recipe.recover
-    teacher, model_info = teacher_and_model_info(recipe, inputs)
-    output = _output(recipe, inputs, teacher, model_info)
-    differences = differences_of(output)
+    model_info = teacher_and_model_info(recipe, inputs)[1]
+    differences = status_of_files(recipe, inputs, output, asked).differences
     manifest = output.manifest()
     record = output.claim() or manifest
     if record is None:
@@ -329,12 +328,13 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 
 STAGE = Stage(
     name="recover",
-    spec=lambda recipe, inputs: _spec(recipe, inputs, *teacher_and_model_info(recipe, inputs)),
-    status=status,
+    spec=spec,
+    compare=compare,
     plan=plan,
     unneeded=unneeded,
     is_read=lambda recipe: True,
     read=read,
     settle=settle,
+    job_name=job_name,
     reuse="To use those images as they are, run `redistill relabel` and `redistill train` alone.",
 )

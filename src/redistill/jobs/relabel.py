@@ -15,7 +15,7 @@ from redistill.engine.driver import Driver
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.jobs.batching import labeller_for, layout_for, planned_views, planner_for
-from redistill.jobs.job import Asked, Job, LabelsInfo, Products, Stage, Status, Work, needs_no_teacher, output_for
+from redistill.jobs.job import Asked, Job, LabelsInfo, Products, Stage, Status, Work, needs_no_teacher
 from redistill.labels.codecs import Choice, Fitted, unpack_codec
 from redistill.labels.plan import Plan
 from redistill.labels.store import CODEC, LabelStore, Layout, catalog_bytes
@@ -27,6 +27,7 @@ from redistill.runtime.ranks import Ranks
 from redistill.stages.relabel import Relabel
 from redistill.store.files import background_writes
 from redistill.store.manifest import Spec, manifest_of
+from redistill.store.output import Output
 from redistill.training.learner import Scalars
 
 _ALWAYS_READ_BYTES = 250_000_000
@@ -37,10 +38,6 @@ _MOST_SHARDS = 200_000
 class RelabelJob(Job):
     layout: Layout
     codec: Choice
-
-    @property
-    def uses_teacher(self) -> bool:
-        return True
 
     def stage(self, runtime: Runtime) -> Relabel:
         return Relabel(labeller_for(self.recipe, self.layout, self.inputs.require_teacher(self.recipe), runtime))
@@ -110,10 +107,9 @@ def _my_share(layout: Layout, writer: LabelWriter, runtime: Runtime, monitor: Mo
     return mine
 
 
-def plan(recipe: Recipe, inputs: Products) -> RelabelJob:
+def plan(recipe: Recipe, inputs: Products, output: Output) -> RelabelJob:
     settings = recipe.labelling
     teacher, images = inputs.require_teacher(recipe), inputs.require_images(recipe)
-    output = output_for(recipe.folder("relabel"), spec(recipe, inputs))
     layout = layout_for(recipe, teacher.model_info, images)
     if (shards := layout.epochs * layout.batches // layout.shard_batches) > _MOST_SHARDS:
         raise RedistillError(
@@ -135,6 +131,7 @@ def plan(recipe: Recipe, inputs: Products) -> RelabelJob:
         flops=sum(teacher.try_out()[1]) * views,
         steps=layout.batches * layout.epochs,
         downloads=teacher.downloads(),
+        uses_teacher=True,
         less_disk="Free some space, set relabel.bytes_per_view, lower relabel.epochs, or set train.labels=online.",
     )
     outputs = replace(inputs, labels=LabelsInfo(output.spec, layout))
@@ -155,9 +152,8 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     )
 
 
-def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
+def compare(recipe: Recipe, inputs: Products, output: Output, asked: Asked) -> Status:
     """A damaged shard is no difference: it is rebuilt."""
-    output = output_for(recipe.folder("relabel"), spec(recipe, inputs))
     differences, manifest = output.differences(), output.manifest()
     if manifest is None or manifest.spec.kind != "labels":
         return Status(output, differences, done=False)
@@ -189,7 +185,7 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 STAGE = Stage(
     name="relabel",
     spec=spec,
-    status=status,
+    compare=compare,
     plan=plan,
     unneeded=unneeded,
     is_read=lambda recipe: recipe.train.labels == "stored",

@@ -12,7 +12,7 @@ from redistill.batches.views import Views
 from redistill.engine.training import Training
 from redistill.jobs.freezing import FrozenNetwork, HeadTraining
 from redistill.jobs.images import are_given
-from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, needs_no_teacher, output_for
+from redistill.jobs.job import Job, Products, Stage, Work, needs_no_teacher
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks, model_info_of_data
 from redistill.jobs.originals import require_whitenable, whitening_of
 from redistill.jobs.scoring import require_above_chance, validation_images, without_overlap
@@ -34,7 +34,7 @@ from redistill.stages.squeeze import Squeeze
 from redistill.store.features import FEATURES, pack_features
 from redistill.store.files import pack_tensors
 from redistill.store.manifest import Spec, manifest_of
-from redistill.store.output import is_output
+from redistill.store.output import Output, is_output
 from redistill.training.changing import changed_batches
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
 from redistill.training.probe import feature_batches
@@ -108,9 +108,8 @@ class SqueezeJob(Job):
             )
 
 
-def plan(recipe: Recipe, inputs: Products) -> SqueezeJob:
+def plan(recipe: Recipe, inputs: Products, output: Output) -> SqueezeJob:
     settings, train = recipe.squeeze, inputs.split.train
-    output = output_for(recipe.folder("squeeze"), spec(recipe, inputs))
     model_info = model_info_of_data(recipe, inputs.split, recipe.teacher.model, initial_weights(settings))
     preprocessing, classes = model_info.preprocessing, len(model_info.classes.names)
     teacher = SqueezedTeacher(recipe, output.spec, model_info)
@@ -169,11 +168,6 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     return Spec(kind="teacher", settings=settings, inputs=identities)
 
 
-def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
-    output = output_for(recipe.folder("squeeze"), spec(recipe, inputs))
-    return Status(output, differences_of(output), output.is_finished())
-
-
 def unneeded(recipe: Recipe, alone: bool) -> str | None:
     if recipe.teacher.weights is not None:
         return f"the teacher has weights ({recipe.teacher.weights})"
@@ -205,7 +199,6 @@ def read(recipe: Recipe, inputs: Products) -> Products:
 STAGE = Stage(
     name="squeeze",
     spec=spec,
-    status=status,
     plan=plan,
     unneeded=unneeded,
     is_read=lambda recipe: recipe.teacher.weights is None and recipe.teacher.model != NO_TEACHER,

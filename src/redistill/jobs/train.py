@@ -18,7 +18,7 @@ from redistill.engine.training import Training
 from redistill.errors import RedistillError
 from redistill.jobs.freezing import FrozenNetwork
 from redistill.jobs.images import PlannedImages
-from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, differences_of, output_for, with_own_labels
+from redistill.jobs.job import Asked, Job, Products, Stage, Status, Work, status_of_files, with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks
 from redistill.jobs.originals import require_whitenable
@@ -44,6 +44,7 @@ from redistill.sources.source import Source
 from redistill.stages.train import Train
 from redistill.store.files import pack_tensors
 from redistill.store.manifest import Spec, manifest_of, require_manifest
+from redistill.store.output import Output
 from redistill.store.report import REPORT, ClassGroup, Growth, Report
 from redistill.training.augmentations import AUGMENTATIONS, Resizer, growing_sizes
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
@@ -63,10 +64,6 @@ class TrainJob(Job):
     """The channels that the model takes."""
     val: Source | None
     val_overlap: int
-
-    @property
-    def uses_teacher(self) -> bool:
-        return self.recipe.train.labels == "online"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -207,7 +204,7 @@ def _growth(scores: Scores, class_names: list[str], memory: Memory | None) -> Gr
     return Growth(old=old_group, new=group([name for name in class_names if name not in old]))
 
 
-def plan(recipe: Recipe, inputs: Products) -> TrainJob:
+def plan(recipe: Recipe, inputs: Products, output: Output) -> TrainJob:
     recipe = with_own_labels(recipe, inputs)
     settings = recipe.train
     labels = LABEL_SOURCES[settings.labels](recipe, inputs)
@@ -247,8 +244,8 @@ def plan(recipe: Recipe, inputs: Products) -> TrainJob:
         flops=forward_flops * passes + labelling_flops * views,
         steps=layout.batches * labels.epochs,
         downloads=[*labels.downloads(), *downloads],
+        uses_teacher=settings.labels == "online",
     )
-    output = output_for(recipe.folder("train"), spec(recipe, inputs))
     if has_batchnorm(model) and not settings.freeze:
         work = replace(work, on_its_ranks=partial(ranks_for_batchnorm, layout.batch_size, settings))
     return TrainJob(recipe, inputs, output, work, inputs, labels, preprocessing, channels, val, overlap)
@@ -305,18 +302,18 @@ def _validation_identity(recipe: Recipe, inputs: Products) -> str:
     return f"{inputs.split.val_identity()}, crop {recipe.data.val_crop}"
 
 
-def status(recipe: Recipe, inputs: Products, asked: Asked) -> Status:
+def compare(recipe: Recipe, inputs: Products, output: Output, asked: Asked) -> Status:
     """With other validation images, a finished student is only validated again."""
-    output = output_for(recipe.folder("train"), spec(recipe, inputs))
     manifest = output.manifest()
     validated = manifest is not None and manifest.details.get("validation") == _validation_identity(recipe, inputs)
-    return Status(output, differences_of(output), validated and output.is_finished())
+    status = status_of_files(recipe, inputs, output, asked)
+    return replace(status, done=status.done and validated)
 
 
 STAGE = Stage(
     name="train",
     spec=spec,
-    status=status,
+    compare=compare,
     plan=plan,
     scored_on=lambda recipe, inputs: [inputs.split.val_identity(), recipe.settings("data.val_crop")],
     reuse="Leave out train.dir, or choose another.",

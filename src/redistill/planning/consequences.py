@@ -81,7 +81,7 @@ def _check_kept_stages(plan: RunPlan, saved: Recipe, must_agree: bool) -> None:
         differences = []
         with suppress(RedistillError):  # What it was made from need not be on this machine.
             if stage.unneeded(recipe, False) is None:
-                differences = stage.status(recipe, task.inputs, Asked()).output.differences()
+                differences = stage.output(recipe, task.inputs).differences()
         if not differences:
             continue
         changes = listed([f"{key} (was {then[key]}, is now {now[key]})" for key in keys])

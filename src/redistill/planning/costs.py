@@ -98,10 +98,9 @@ def _trials(job: Job, runtime: Runtime) -> list[Trial]:
         group = recipe.relabel.teacher_group or job.layout.batch_size if recipe.relabel.teacher_mode == "train" else 0
         return [_labelling(job.inputs.require_teacher(recipe), job.layout.batch_size, views, runtime, group)]
     if isinstance(job, ExpertsJob):
-        views, model = job.plans().views * job.epochs * recipe.experts.runs, job.model_info.model
-        return [
-            replace(_training(Squeeze, model, job.shape, recipe.experts, job.plans().batch_size, views), shared=False)
-        ]
+        plans, model = job.plans(0), job.model_info.model
+        views = plans.views * job.epochs * recipe.experts.runs
+        return [replace(_training(Squeeze, model, job.shape, recipe.experts, plans.batch_size, views), shared=False)]
     if isinstance(job, SqueezeJob):
         model, shape = job.model_info.model, job.model_info.shape
         if recipe.squeeze.freeze:
@@ -109,11 +108,8 @@ def _trials(job: Job, runtime: Runtime) -> list[Trial]:
         return [_training(Squeeze, model, shape, recipe.squeeze, job.plans.batch_size, job.plans.views * job.epochs)]
 
     assert isinstance(job, TrainJob)
-    settings, batch_size, views = (
-        recipe.train,
-        job.labels.layout.batch_size,
-        job.labels.layout.views * job.labels.epochs,
-    )
+    settings, batch_size = recipe.train, job.labels.layout.batch_size
+    views = job.labels.layout.views * job.labels.epochs
     if settings.freeze:
         images = images_to_embed(recipe, job.labels, job.val, job.preprocessing)
         found = [_embedding(settings.model, job.shape, images, runtime)]

@@ -14,18 +14,18 @@ from typing import Any
 from redistill.errors import RedistillError
 from redistill.jobs.images import are_given
 from redistill.jobs.networks import initial_weights
+from redistill.jobs.order import ORDER
 from redistill.jobs.origins import origins_of
 from redistill.models import weights
 from redistill.planning import image_rules
 from redistill.planning.image_rules import Choice
 from redistill.recipe.loading import changed
-from redistill.recipe.schema import MIRRORING_STAGES, NO_TEACHER, PLAIN_IMAGES, Data, Recipe
+from redistill.recipe.schema import MIRRORING_STAGES, PLAIN_IMAGES, Data, Recipe
 from redistill.runtime.console import first_time, notice, say
 from redistill.sources.cache import Facts, remembered
 from redistill.sources.source import Source
 from redistill.sources.split import Split
-from redistill.store.manifest import MANIFEST, Spec, read_manifest
-from redistill.store.output import other_owner
+from redistill.store.output import other_owner, records_in
 
 _LEAST_DRAFT_SIZE = 360  # About the short side of ImageNet's photos, and an eighth of a phone's.
 
@@ -73,8 +73,9 @@ def _stored(
     """The values of the first stage that has begun, unless that stage is to be made again from other images."""
     for stage, asked in is_asked.items():
         folder = recipe.folder(stage)
-        if (spec := _spec_in(folder)) is None or (stage == "squeeze" and not _has_own_teacher(recipe)):
+        if not (records := records_in(folder)) or (stage == "squeeze" and not ORDER[stage].is_read(recipe)):
             continue
+        spec = records[0].spec
         fingerprints = [origin.fingerprint for origin in origins_of(spec, folder)]
         if asked and fingerprints and not (_has_real_images(split) and fingerprints == [split.fingerprint]):
             break
@@ -83,15 +84,6 @@ def _stored(
         reason = f"as {folder} was made"
         return {name: Choice(spec.settings.get(f"data.{name}", PLAIN_IMAGES[name]), reason) for name in names}
     return {}
-
-
-def _has_own_teacher(recipe: Recipe) -> bool:
-    return recipe.teacher.weights is None and recipe.teacher.model != NO_TEACHER
-
-
-def _spec_in(folder: Path) -> Spec | None:
-    paths = [folder / MANIFEST, *sorted(folder.glob(".progress*.json"))]
-    return next((record.spec for path in paths if (record := read_manifest(path))), None)
 
 
 def _has_real_images(split: Split) -> bool:

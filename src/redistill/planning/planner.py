@@ -173,7 +173,7 @@ class Planner:
             return Task(stage, recipe, inputs, stage.read(recipe, inputs), f"done, in {output.folder}", output)
         if status.differences:
             self._require_redo(stage, recipe, status)
-        job = stage.plan(recipe, inputs)
+        job = stage.plan(recipe, inputs, output)
         if output.folder.exists():
             output.check_free(job.work.files())
         verb = "will run"

@@ -37,6 +37,12 @@ def is_claimed(folder: Path) -> bool:
     return any(folder.glob(".progress*.json"))
 
 
+def records_in(folder: Path) -> list[Manifest]:
+    """The folder's manifest, and then the claims of its unfinished jobs."""
+    paths = [folder / MANIFEST, *sorted(folder.glob(".progress*.json"))]
+    return [record for path in paths if (record := read_manifest(path))]
+
+
 class Output:
     def __init__(self, folder: Path, spec: Spec, job: str = "") -> None:
         """Several jobs may fill one folder at once, if each has its own `job` name.
@@ -45,7 +51,7 @@ class Output:
         """
         self.folder, self.spec, self.job = folder, spec, job
         self._claim_path = folder / f".progress{job}.json"
-        for record in self._records():
+        for record in records_in(self.folder):
             if not record.spec.model_copy(update={"extent": {}}).differences(spec):
                 self.spec = spec.model_copy(update={"lineage": record.spec.lineage})
                 break
@@ -56,15 +62,11 @@ class Output:
     def claim(self) -> Manifest | None:
         return read_manifest(self._claim_path)
 
-    def _records(self) -> list[Manifest]:
-        paths = [self.folder / MANIFEST, *sorted(self.folder.glob(".progress*.json"))]
-        return [record for path in paths if (record := read_manifest(path))]
-
     def differences(self) -> list[str]:
         """Why what is here cannot be kept for `spec`."""
         claim = self.claim()
         has_work = claim and (any(self._checkpoints()) or any((self.folder / name).exists() for name in claim.planned))
-        records = [record for record in self._records() if has_work or record != claim]
+        records = [record for record in records_in(self.folder) if has_work or record != claim]
         return list(dict.fromkeys(line for record in records for line in record.spec.differences(self.spec)))
 
     def _checkpoints(self) -> Iterator[Path]:
@@ -89,7 +91,7 @@ class Output:
         return record.runtime if record else {}
 
     def ours(self) -> set[str]:
-        return {name for record in self._records() for name in (*record.files, *record.planned)}
+        return {name for record in records_in(self.folder) for name in (*record.files, *record.planned)}
 
     def check_free(self, planned: Iterable[str]) -> None:
         """Refuse to write over anything that is not ours."""
@@ -105,7 +107,7 @@ class Output:
                 f"{self.folder} holds files that redistill did not write, and would be written over: "
                 f"{listed(theirs)}. Move them, or choose another dir."
             )
-        if other := next((record for record in self._records() if record.spec.kind != self.spec.kind), None):
+        if other := next((record for record in records_in(self.folder) if record.spec.kind != self.spec.kind), None):
             raise RedistillError(f"{self.folder} holds another stage's {other.spec.kind}. Choose another dir.")
 
     def locked(self) -> AbstractContextManager[None]:

@@ -82,8 +82,7 @@ class _Network(nn.Module):
         self._call = Compiled(lambda images: forward(model, images, channels, runtime), batch_size, runtime.compile)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._call(images)
-        return logits
+        return self._call(images)
 
 
 class Learner:
@@ -112,8 +111,7 @@ class Learner:
             self._network = _across_ranks(self._network, ranks.tensors, bool(some_unused))
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._network(images)
-        return logits
+        return self._network(images)
 
     def _pass_count(self, batch_size: int) -> int:
         """The same on every rank, as SyncBatchNorm needs."""

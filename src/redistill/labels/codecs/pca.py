@@ -238,8 +238,7 @@ def peak_widths(classes: int, exact: int) -> np.ndarray:
 def first_levels(widths: np.ndarray, levels_per_code: int) -> np.ndarray:
     """Where each component's levels begin."""
     counts = levels_per_code << widths.astype(np.int64)
-    starts: np.ndarray = np.cumsum(counts) - counts
-    return starts
+    return np.cumsum(counts) - counts
 
 
 def _without_peaks(logits: np.ndarray, exact: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -178,8 +178,7 @@ def _batch_counts(budget: Budget, sample: Sample) -> _Counts:
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:
-    centred: np.ndarray = logits - logits.mean(axis=1, keepdims=True)
-    return centred
+    return logits - logits.mean(axis=1, keepdims=True)
 
 
 def _round_trips(codec: Codec, batches: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:

@@ -55,8 +55,7 @@ class Table:
     def lengths(self) -> np.ndarray:
         """float32 [images], never 0. The span is orthonormal, so it changes no length."""
         squares = np.einsum("ij,ij,j->i", self._codes, self._codes, self.steps**2, dtype=np.float32)
-        lengths: np.ndarray = np.sqrt(squares).clip(min=1e-6)
-        return lengths
+        return np.sqrt(squares).clip(min=1e-6)
 
     @property
     def size(self) -> Size:

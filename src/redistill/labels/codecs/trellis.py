@@ -54,8 +54,7 @@ def _places(codes: np.ndarray) -> np.ndarray:
     lowest = np.zeros((len(codes), 3 + codes.shape[1]), np.int16)
     lowest[:, 3:] = codes & 1
     subsets = 2 * (lowest[:, 3:] ^ lowest[:, 2:-1] ^ lowest[:, :-3]) + lowest[:, 1:-2]
-    places: np.ndarray = 4 * (codes >> 1) + subsets
-    return places
+    return 4 * (codes >> 1) + subsets
 
 
 def _best_codes(values: np.ndarray, levels: np.ndarray, first: np.ndarray) -> np.ndarray:
