@@ -74,7 +74,7 @@ def compare(
         )
 
     def load(cell: Layer, defaults_of: Path | None = None) -> tuple[Recipe, Stated]:
-        """In one layer, a varied method undoes no key that is set."""
+        """The set keys and the varied ones form one layer, so that a varied method clears no key that is set."""
         return load_with_stated(config, run_dir, [fixed | cell], defaults_of)
 
     if not runs:

@@ -27,7 +27,8 @@ from redistill.store.files import locked
 from redistill.store.output import is_inside
 from redistill.training.augmentations import AUGMENTATIONS
 
-OF_THE_SET = ("seed", "classes", "image_size", "format", "quality")
+SHARED_KEYS = ("seed", "classes", "image_size", "format", "quality")
+"""The `recover` keys that a baseline shares with its distilled set."""
 _USUAL_RATES = {"sgd": 0.01, "adamw": 0.001, "muon": 0.012}
 _STUDENT_RECIPES: dict[str, dict[str, Any]] = {
     "hard": {"train.labels": "hard", "train.loss": "kl"},  # Cross-entropy takes the place of a loss on logits.
@@ -59,7 +60,7 @@ def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
     ipc = max(1, round(layout.images / len(classes)))
     longer = layout.images / (ipc * len(classes))  # Other than 1 only for a folder of unequal classes.
 
-    changes: dict[str, Any] = {f"recover.{key}": getattr(recipe.recover, key) for key in OF_THE_SET}
+    changes: dict[str, Any] = {f"recover.{key}": getattr(recipe.recover, key) for key in SHARED_KEYS}
     changes |= {"recover.method": method, "recover.ipc": ipc, "recover.ipc_start": None}
     changes |= _same_tiles(recipe, images, layout.model_info.preprocessing.image_size)
     changes |= {"recover.dir": None, "relabel.dir": None, "train.dir": None}
@@ -68,11 +69,11 @@ def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
         changes["recover.classes"] = classes
     if method == "coreset":
         changes["recover.candidates"] = max(base.candidates, 2 * ipc * changes["recover.mosaic"] ** 2)
-    if original := imported_file(recipe, images):  # Its whitening, if it has one.
+    if original := imported_file(recipe, images):  # The baseline shares an imported set's whitening.
         changes["train.original"] = original
-    changes |= _a_usual_rate(recipe)
+    changes |= _usual_rate(recipe)
     if products.teacher is None:
-        changes |= _as_labelled(layout, products.split.train)
+        changes |= _settings_without_teacher(layout, products.split.train)
     if len(layout.columns) > len(classes) and products.teacher:
         changes["relabel.all_logits"] = True
     if recipe.train.epochs:
@@ -80,8 +81,8 @@ def real_images(trial: RunPlan, base: Recover, method: str) -> Recipe:
     return changed(recipe.model_copy(update={"recover": base}), changes)
 
 
-def _a_usual_rate(recipe: Recipe) -> dict[str, Any]:
-    """Real images come with no rate of their own."""
+def _usual_rate(recipe: Recipe) -> dict[str, Any]:
+    """Replaces `train.lr: own`, since real images come with no learnt rate."""
     if recipe.train.lr != "own":
         return {}
     rate = _USUAL_RATES[recipe.train.optimizer]
@@ -89,7 +90,7 @@ def _a_usual_rate(recipe: Recipe) -> dict[str, Any]:
     return {"train.lr": rate}
 
 
-def _as_labelled(layout: Layout, real: Source) -> dict[str, Any]:
+def _settings_without_teacher(layout: Layout, real: Source) -> dict[str, Any]:
     """With no teacher to take them from, a baseline states the set's classes, size and normalisation."""
     classes = sorted(Classes(names=tuple(real.classes)).indices(layout.class_names, "the set"))
     return layout.model_info.preprocessing.as_settings() | {"teacher.model": NO_TEACHER, "recover.classes": classes}
@@ -155,7 +156,7 @@ def all_real_images(trial: RunPlan, epochs: int | None, copies: Path, write: boo
     used = np.isin(np.array(layout.model_info.classes.indices(train.classes, train.where))[train.targets], present)
     changes = {
         "train.original": imported_file(trial.recipe, products.require_images(trial.recipe)),
-        **_a_usual_rate(trial.recipe),
+        **_usual_rate(trial.recipe),
         "recover.dir": folder,
         "recover.classes": sorted(present),
         "relabel.dir": None,

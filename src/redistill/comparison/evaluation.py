@@ -43,7 +43,7 @@ def evaluate(
     out, runtime = recipe.run_dir / _FOLDER, Runtime.start(recipe.runtime)
     _require_free(out)
     with runtime.tuned(), no_repeats(), explained():
-        results = _trained(recipe, stated, students or [recipe.train.model], wanted, options, runtime)
+        results = _train_students(recipe, stated, students or [recipe.train.model], wanted, options, runtime)
     if results is not None and runtime.ranks.first:
         rows = as_rows(results)
         _require_free(out)
@@ -68,7 +68,7 @@ def _require_free(out: Path) -> None:
         require_replaceable(file)
 
 
-def _trained(
+def _train_students(
     recipe: Recipe, stated: Stated, models: Sequence[str], wanted: list[str], options: Options, runtime: Runtime
 ) -> dict[str, Any] | None:
     """Plans the run's own stages and every student together, and only then runs them."""
@@ -86,7 +86,7 @@ def _trained(
         return None
     carry_out(own, consequences, runtime)  # On all the ranks.
     if not own.products.are_certain:  # The students were planned on a guess, and the images are now on disk.
-        return _trained(recipe, stated, models, wanted, options, runtime)
+        return _train_students(recipe, stated, models, wanted, options, runtime)
     grid.run(runtime, skip=own.stages)
     return _results(grid, cells, baselines.kind_of(planned), runtime)
 
@@ -107,13 +107,13 @@ def _without_a_teacher(recipe: Recipe, wanted: list[str]) -> list[str]:
 def _cell(recipe: Recipe, stated: Stated, model: str, kind: str, has_teacher: bool, full_data: bool) -> Cell:
     """The run's own student is the first seed of its model and kind of label."""
     settings = {"train.model": model, "labels": kind}
-    rivals = ["random", "coreset"] if has_teacher or kind == "hard" else []
+    baseline_names = ["random", "coreset"] if has_teacher or kind == "hard" else []
     if full_data and kind == "hard":
-        rivals += ["full", "converged"]
+        baseline_names += ["full", "converged"]
     if (model, kind) == (recipe.train.model, baselines.kind_of(recipe)):
-        return Cell(settings, recipe, stated, rivals, is_the_runs_own=True)
+        return Cell(settings, recipe, stated, baseline_names, is_the_runs_own=True)
     other = changed(baselines.under_labels(recipe, kind), {"train.model": model, "train.dir": None})
-    return Cell(settings, other, NOTHING_STATED, rivals)
+    return Cell(settings, other, NOTHING_STATED, baseline_names)
 
 
 def _results(grid: Grid, cells: list[Cell], own_kind: str, runtime: Runtime) -> dict[str, Any]:
@@ -158,10 +158,10 @@ def _members(regimes: dict[str, Any], kind: str) -> dict[str, Any]:
     return members
 
 
-def _gain(regime: dict[str, Any], rival: str) -> dict[str, Any] | None:
-    if rival not in regime:
+def _gain(regime: dict[str, Any], baseline: str) -> dict[str, Any] | None:
+    if baseline not in regime:
         return None
-    return figures.difference(regime["distilled"]["top1"], regime[rival]["top1"], paired=True)
+    return figures.difference(regime["distilled"]["top1"], regime[baseline]["top1"], paired=True)
 
 
 def _teacher_top1(recipe: Recipe, runtime: Runtime) -> float | None:
@@ -186,9 +186,9 @@ def as_rows(results: dict[str, Any]) -> list[figures.Row]:
                 images = _IMAGES.get(name) or tables.real_data_title(name, scores["epochs"])
                 settings = {"student": model, "labels": KINDS[kind], "images": images}
                 rows.append(scores | {"settings": settings, "baselines": {}})
-                for rival in ("random", "coreset"):
-                    if name == "distilled" and (gain := _gain(regime, rival)):
-                        rows[-1][f"improvement_over_{rival}"] = gain
+                for baseline in ("random", "coreset"):
+                    if name == "distilled" and (gain := _gain(regime, baseline)):
+                        rows[-1][f"improvement_over_{baseline}"] = gain
                 if name == "distilled" and "full" in regime:
                     rows[-1]["hard_label_recovery"] = {"mean": found["hard_label_recovery"], "interval": None}
     return rows

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redistill.comparison import figures
-from redistill.comparison.baselines import OF_THE_SET
+from redistill.comparison.baselines import SHARED_KEYS
 from redistill.errors import RedistillError
 from redistill.jobs.order import ORDER
 from redistill.planning.recorded import with_recorded_settings
@@ -119,4 +119,4 @@ def _is_preset(settings: dict[str, Any], key: str) -> bool:
     """Whether the key only follows from the run's method. The images' format never does: a baseline must share it."""
     preset = json.loads(json.dumps(METHODS.get(settings["recover.method"], {}), default=str))
     name = key.removeprefix("recover.")
-    return name in preset and name not in (*OF_THE_SET, "mosaic", "ipc") and preset[name] == settings[key]
+    return name in preset and name not in (*SHARED_KEYS, "mosaic", "ipc") and preset[name] == settings[key]

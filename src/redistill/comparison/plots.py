@@ -27,7 +27,7 @@ def bars(rows: list[Row]) -> Figure:
 
 
 def curve(rows: list[Row], share: float) -> Figure:
-    """`share`: of the converged top-1, which is the target."""
+    """Accuracy against IPC. `share`: the target, as a share of the top-1 of training in full on the real images."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     for number, (settings, own) in enumerate(worth.curves(rows)):

@@ -104,13 +104,13 @@ def agreement_notes(found: dict[str, Row]) -> list[str]:
         "by choosing the setting that ranks first. Time is one seed of every setting, and making the images and "
         "labels once, with any teacher."
     ]
-    for rival in ("random", "full"):
-        ours, theirs = found.get("distilled"), found.get(rival)
+    for proxy in ("random", "full"):
+        ours, theirs = found.get("distilled"), found.get(proxy)
         if not ours or not theirs or theirs["spearman"] is None:
             continue
         ranks_as_well = ours["spearman"] is None or theirs["spearman"] >= ours["spearman"]
         if ranks_as_well and theirs["regret"] <= ours["regret"] and theirs["seconds"] < ours["seconds"]:
-            notes.append(f"Distilling did not help here: ranking by {_PROXIES[rival]} was as good, and took less time.")
+            notes.append(f"Distilling did not help here: ranking by {_PROXIES[proxy]} was as good, and took less time.")
     return notes
 
 

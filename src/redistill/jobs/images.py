@@ -46,13 +46,13 @@ class ImagesInfo(ABC):
     chosen_classes: bool
     """Whether `recover.classes` picked the classes."""
     made_with_labels = False
-    """Whether recover has given them, or may give them, labels of their own."""
+    """Whether recover has saved, or may save, a soft label for each image."""
     model_info: ModelInfo | None = None
-    """The classes and preprocessing that they were made for, if recover recorded them."""
+    """The classes and preprocessing that the images were made for, if recover recorded them."""
 
     @property
     def classes(self) -> Classes:
-        """The set's own list."""
+        """The classes in the set's own order, whatever the teacher's."""
         assert self.model_info is not None
         return self.model_info.classes
 
@@ -77,12 +77,12 @@ class ImagesInfo(ABC):
 
     @property
     def keeps_values(self) -> bool:
-        """Whether recover saves `original.safetensors` beside them."""
+        """Whether recover saves `original.safetensors` beside the image files."""
         settings = self.spec.settings if self.spec else {}
         return settings.get("recover.format") == "float" or "data.whiten" in settings
 
     def saved_size(self, teacher_size: int) -> int:
-        """As recover saves them. For the user's own images it is a guess."""
+        """The side in pixels at which recover saves the images. For the user's own images it is a guess."""
         return int(self.spec.settings["recover.image_size"] or teacher_size) if self.spec else teacher_size
 
     def origins(self) -> list[Origin]:
@@ -93,11 +93,11 @@ class ImagesInfo(ABC):
         return []
 
     def changes_since(self, labels: Path, manifest: Manifest) -> list[str]:
-        """How they differ from those that a label store was made for."""
+        """How the image files differ from the files that a label store was made for."""
         return []
 
     def require_labelled_by(self, store: LabelStore) -> None:
-        """Refuse if they differ."""
+        """Refuse image files that differ from the files that `store` was made for."""
         return None
 
 
@@ -151,7 +151,7 @@ class FolderImages(ImagesInfo):
 
     @cached_property
     def listed(self) -> FolderSource:
-        """Its classes are its folders' names, which its fingerprint holds."""
+        """All the folder's files. The classes are the subfolders' names, which enter the fingerprint."""
         if not self.folder.is_dir():
             raise RedistillError(f"recover.dir is {self.folder}, which is not a folder. {LAYOUT.format(self.folder)}")
         return FolderSource(self.folder).decoded_as(self._recipe.data.decoding)

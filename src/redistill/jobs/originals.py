@@ -35,7 +35,7 @@ _USE_THE_FILES = "To train on the PNG files, set train.original=null."
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
-    """Of uint8 [height, width, 1 or 3]. It finds a file's values under any name, as in a pack."""
+    """`pixels`: uint8 [height, width, 1 or 3]. The digest finds a file's values under any name, as in a pack."""
     return xxhash.xxh3_64_hexdigest(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).tobytes())
 
 
@@ -55,7 +55,7 @@ def enlarged_tiles(image: torch.Tensor, tiles: int) -> torch.Tensor:
 
 
 def original_file(recipe: Recipe) -> Path | None:
-    """The one that the student uses. None with a label for each view, which is of the pixels that the teacher saw."""
+    """The file of unclamped values that the student trains on. None if a teacher labels views of the PNG files."""
     chosen = recipe.train.original
     if chosen is None or recipe.train.labels not in ("hard", "image"):
         return None
@@ -66,7 +66,7 @@ def original_file(recipe: Recipe) -> Path | None:
 
 
 def imported_file(recipe: Recipe, images: ImagesInfo) -> Path | None:
-    """The same, unless recover writes it, or may be about to delete it."""
+    """`original_file`, unless recover writes that file, or may be about to delete it."""
     is_recovers = images.keeps_values or isinstance(images, PlannedImages)
     return None if is_recovers and recipe.train.original == "auto" else original_file(recipe)
 
@@ -104,7 +104,7 @@ def require_whitenable(recipe: Recipe) -> None:
 
 
 def zca_of(recipe: Recipe, split: Split, preprocessing: Preprocessing) -> Zca | None:
-    """That of the training images' centres, under `data.whiten`."""
+    """The ZCA of the training images' centre crops, or None without `data.whiten`."""
     return None if recipe.data.whiten == "none" else _fitted(split, preprocessing)
 
 

@@ -32,7 +32,7 @@ class Origin(NamedTuple):
     """0 if the whole set was used."""
     seed: int
     folder: Path
-    """Of what was made."""
+    """The folder of the teacher or image set that was made from these real images."""
     grouping: str = ""
     """`Groups.identity`: empty if each image was held out by itself."""
 
@@ -95,7 +95,7 @@ def _recorded(path: Path) -> tuple[np.ndarray, bool] | None:
 
 
 def _contents(origin: Origin, split: Split, run_dir: Path) -> tuple[np.ndarray, bool] | None:
-    """From the record or, failing that, from whichever of the recipe's sets they came from."""
+    """A digest of each of the origin's images: from `splits/`, or else from the data set that holds the images."""
     for path in (origin.record_in(run_dir), origin.record_in(origin.folder.resolve().parent)):
         if found := _recorded(path):
             return found

@@ -59,7 +59,7 @@ _SAMPLED_VIEWS = 1024  # From which a head learns the mean and spread of its fea
 class TrainJob(Job):
     labels: LabelSource
     preprocessing: Preprocessing
-    """The student's own. It has one channel for grey images, even if the model repeats that for three."""
+    """The student's size, mean and std, with one channel for grey images, even if the model repeats it."""
     channels: int
     """The channels that the model takes."""
     val: Source | None
@@ -252,7 +252,7 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> TrainJob:
 
 
 def images_to_embed(recipe: Recipe, labels: LabelSource, val: Source | None, preprocessing: Preprocessing) -> int:
-    """By a frozen student: each distinct view, and the validation images unless its teacher has their features."""
+    """A frozen student embeds each distinct view, and the validation images unless its teacher has their features."""
     views = labels.layout.views * labels.distinct_epochs
     teacher = labels.layout.model_info
     ours = recipe.train.model, initial_weights(recipe.train), preprocessing

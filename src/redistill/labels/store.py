@@ -143,7 +143,7 @@ class Layout(BaseModel):
 
 
 def catalog_bytes(images: int, name_bytes: int) -> int:
-    """At most."""
+    """An upper bound on the size of the catalog's file."""
     return 400 + 24 * images + name_bytes
 
 

@@ -69,7 +69,7 @@ class LabelWriter:
         in_background(work)
 
     def finish(self, catalog: Catalog, shards: dict[str, FileEntry]) -> None:
-        """`shards`: those of every rank."""
+        """`shards`: the files that all the ranks wrote or kept."""
         output, layout = self._output, self._layout
         fixed = {CATALOG: output.write(CATALOG, catalog.pack()), CODEC: output.write(CODEC, self._fitted.pack())}
         output.finish(fixed | shards, layout.model_dump(mode="json"))

@@ -23,7 +23,7 @@ _INPUT_KEYS = ("data.", "teacher.", "squeeze.init", "squeeze.dir", "recover.dir"
 @dataclass
 class Consequences:
     recipes: dict[Path, Recipe] = field(default_factory=dict)
-    """To save."""
+    """The recipes to save, by their files."""
     stale: list[Output] = field(default_factory=list)
     """Later stages that --overwrite clears."""
 

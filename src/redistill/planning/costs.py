@@ -51,7 +51,7 @@ _MOST_REAL_IMAGES = 256
 
 
 def cost_of(job: Job, runtime: Runtime) -> tuple[float, list[str]]:
-    """Its seconds, and lines that give its size, time and memory."""
+    """The job's seconds, and lines that give its size, time and memory."""
     work, capacity = job.work, capacity_bytes(job.recipe.data.cache_mb)
     cache = size_text(work.cache_bytes)
     if work.cache_bytes > capacity:

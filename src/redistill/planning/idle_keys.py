@@ -23,7 +23,7 @@ Idle = Iterator[tuple[str, Iterable[str]]]
 
 
 def tell_of_idle_keys(plan: RunPlan) -> None:
-    """Of the keys that the user set, since a shipped recipe may hold some for other methods."""
+    """Names only keys that the user set, since a shipped recipe may hold keys for other methods."""
     by_reason: dict[str, list[str]] = defaultdict(list)
     untold = set(plan.stated.anywhere)
     for reason, keys in [*(idle for task in plan.stages for idle in _of_stage(plan.recipe, task)), *_of_data(plan)]:
@@ -49,7 +49,7 @@ def _by_the_schema(recipe: Recipe, section: str) -> Idle:
 
 def _of_stage(recipe: Recipe, task: Task) -> Idle:
     name, inputs, images = task.stage.name, task.inputs, task.outputs.images
-    if name == "relabel" and recipe.train.labels != "stored":  # Its views are the student's all the same.
+    if name == "relabel" and recipe.train.labels != "stored":  # Its crop and mix keys still shape the views.
         yield f"train.labels is {recipe.train.labels}", [*ENCODING_KEYS, "relabel.shard_views", "relabel.dir"]
     elif task.output is None:
         if name == "squeeze" and recipe.teacher.weights:

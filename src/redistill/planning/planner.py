@@ -62,7 +62,7 @@ class RunPlan:
     stated: Stated
     stages: list[Task]
     products: Products
-    """What there will be once every task has run."""
+    """The teacher, images and labels once every task has run."""
     overwrite: bool
 
     @property
@@ -201,7 +201,7 @@ def _moved(recipe: Recipe, stage: Stage, run_dir: Path) -> Recipe:
 
 
 def _specs_in(pool: Path, stage: str) -> dict[Path, Spec]:
-    """Of the stage's finished run folders. A damaged one is refused only if a recipe needs it."""
+    """The spec of each finished run folder of the stage. A damaged folder is refused only if a recipe needs it."""
     found = {}
     for folder in sorted(pool.glob(f"{stage}-*")):
         with suppress(RedistillError):

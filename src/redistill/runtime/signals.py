@@ -101,7 +101,7 @@ def shield_worker(worker_id: int) -> None:
 
 
 def _obey_only(parent: int | None) -> None:
-    """The loader itself ends a stuck worker with SIGTERM, so that one sender must still be heard."""
+    """The DataLoader itself ends a stuck worker with SIGTERM, so that one sender must still be heard."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)

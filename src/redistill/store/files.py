@@ -29,7 +29,7 @@ from redistill.runtime.console import size_text
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 _LEASE_SECONDS = 30.0
 _leases: dict[str, filelock.SoftFileLease] = {}
-"""Those that this process holds, by their tokens."""
+"""The leases that this process holds, by their tokens."""
 
 _MOST_WAITING = 2  # Each holds its data in memory until it is written.
 _writer: ContextVar[tuple[ThreadPoolExecutor, deque[Future[object]]] | None] = ContextVar("writer", default=None)

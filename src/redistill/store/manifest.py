@@ -122,7 +122,7 @@ class Manifest(BaseModel):
 
     spec: Spec
     runtime: dict[str, Any] = {}
-    """What `auto` chose."""
+    """The hardware, and the precision and compiling that were chosen on it."""
     details: dict[str, Any] = {}
     files: dict[FileName, FileEntry] = {}
     planned: list[FileName] = []

@@ -63,7 +63,7 @@ class Output:
         return read_manifest(self._claim_path)
 
     def differences(self) -> list[str]:
-        """Why what is here cannot be kept for `spec`."""
+        """The reasons why the folder's contents cannot be kept for `spec`."""
         claim = self.claim()
         has_work = claim and (any(self._checkpoints()) or any((self.folder / name).exists() for name in claim.planned))
         records = [record for record in records_in(self.folder) if has_work or record != claim]

@@ -185,7 +185,7 @@ def _scores(found: DistilledSet) -> str:
 
 
 def _baselines(found: DistilledSet, student: Manifest, report: Report) -> str | None:
-    """The table of `redistill evaluate`, if this student is its first seed."""
+    """The table of `redistill evaluate`, if the packed student is that table's first seed."""
     path = found.recipe.run_dir / "evaluate" / "results.json"
     if not path.is_file():
         notice(f"the card has no baselines. `redistill evaluate --run-dir {found.recipe.run_dir}` measures them.")

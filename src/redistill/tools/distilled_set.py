@@ -30,7 +30,7 @@ class DistilledSet:
     images: FolderSource
     """The images that the student sees, without any that were held out or skipped."""
     images_manifest: Manifest | None
-    """None unless they are just as recover left them."""
+    """None unless the images are just as recover left them."""
     labels: LabelStore | None
     layout: Layout
     student: Manifest | None

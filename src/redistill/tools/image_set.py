@@ -28,7 +28,7 @@ class ImageSet(NamedTuple):
     recipe: Recipe
     layout: Layout
     images: FolderSource
-    """Their classes and targets are the student's."""
+    """With the student's classes and class indices."""
     across: int
     """The tiles along an image's side."""
     enlarges_tiles: bool
@@ -92,7 +92,7 @@ def _own_probabilities(found: ImageSet) -> torch.Tensor:
 
 
 def labels_made_for_student(recipe: Recipe) -> ImageLabels | None:
-    """Those that the teacher gave to images with none of their own, unless the images have changed since."""
+    """The labels that the teacher gave to unlabelled images during train, unless the images have changed since."""
     student = manifest_of(recipe, "train")
     if student and student.spec.inputs.get("images") == read_products(recipe, "train").require_images(recipe).identity:
         return read_image_labels(recipe.folder("train"))

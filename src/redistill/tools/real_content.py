@@ -14,13 +14,13 @@ class RealContent(NamedTuple):
     """Each is the end of a sentence, or None for images that were made from noise."""
 
     made: str | None
-    """Of the images that this run's recover made."""
+    """Describes the images that this run's recover made."""
     earlier: str | None
-    """Of the images that `add` kept from an earlier run."""
+    """Describes the images that `add` kept from an earlier run."""
 
     @staticmethod
     def of(recipe: Recipe, manifest: Manifest | None) -> "RealContent":
-        """`manifest`: the images', if they are as recover left them."""
+        """`manifest`: the images' manifest, or None if they are not as recover left them."""
         if manifest is None:
             return RealContent(f"{MAY_BE_REAL}, as recover did not make them", None)
         spec, memory = manifest.spec, recipe.data.memory

@@ -175,7 +175,7 @@ class Codec(ABC):
     @property
     @abstractmethod
     def bits(self) -> int:
-        """For one view."""
+        """The bits that one view's logits take."""
 
     @abstractmethod
     def encode(self, plan: Plan, logits: np.ndarray) -> bytes:

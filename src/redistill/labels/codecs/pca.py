@@ -24,7 +24,7 @@ _MOST_LEADING = 1024  # A sample of 4,096 views says little about any further on
 
 
 class Components(NamedTuple):
-    """The strongest come first."""
+    """Principal components, by falling variance."""
 
     variances: np.ndarray
     """[components]"""
@@ -33,7 +33,7 @@ class Components(NamedTuple):
 
 
 def all_components(centred: torch.Tensor) -> Components:
-    """Of [views, classes]. Time is cubic in the classes, and memory quadratic."""
+    """`centred`: [views, classes]. Time is cubic in the classes, and memory quadratic."""
     variances, vectors = torch.linalg.eigh(centred.T @ centred / len(centred))
     return Components(variances.flip(-1).numpy(), vectors.flip(-1).numpy().T)
 
@@ -149,7 +149,7 @@ class Pca(LogitCodec):
 
     @classmethod
     def _component_bytes(cls, classes: int) -> int:
-        """Its direction, its width and the levels of its first bit."""
+        """The bytes of one component: its direction, its width and the levels of its first bit."""
         return 2 * classes + 1 + 8 * cls.levels_per_code
 
     @classmethod
