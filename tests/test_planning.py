@@ -284,7 +284,7 @@ def test_each_job_is_planned_once(here, monkeypatch):
         counting = replace(stage, plan=lambda *given, stage=stage: planned.append(stage.name) or stage.plan(*given))
         monkeypatch.setitem(ORDER, name, counting)
     redistill.run("quick.yaml", "B")
-    assert planned == list(ORDER)
+    assert planned == ["squeeze", "recover", "relabel", "train"]
 
 
 def test_a_setting_of_a_later_finished_stage_is_not_lost_in_silence(here, cli):
