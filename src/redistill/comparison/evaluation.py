@@ -13,7 +13,7 @@ from redistill.errors import RedistillError, listed
 from redistill.jobs.job import with_own_labels
 from redistill.jobs.label_sources import LABEL_SOURCES
 from redistill.jobs.order import read_products, stages_before
-from redistill.jobs.scoring import teacher_top1, validation_images, without_overlap
+from redistill.jobs.scoring import teacher_scores, validation_images, without_overlap
 from redistill.pipeline import carry_out, check
 from redistill.planning.planner import Planner
 from redistill.recipe.loading import NOTHING_STATED, Stated, changed
@@ -174,7 +174,7 @@ def _teacher_top1(recipe: Recipe, runtime: Runtime) -> float | None:
     images = validation_images(products.split, products.teacher.model_info.classes, classes, chosen=True)
     images, _ = without_overlap(images, labels.origins(), labels.given_images(), products.split, recipe.run_dir)
     assert images is not None
-    return teacher_top1(recipe, products, images, classes, recipe.data.val_crop, runtime, most=len(images))[0]
+    return teacher_scores(products.teacher, images, classes, recipe.data.val_crop, runtime).top1
 
 
 def as_rows(results: dict[str, Any]) -> list[figures.Row]:

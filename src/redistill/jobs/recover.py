@@ -17,7 +17,7 @@ from redistill.errors import RedistillError
 from redistill.jobs.job import Job
 from redistill.jobs.originals import zca_of
 from redistill.jobs.results import Results
-from redistill.jobs.scoring import teacher_top1
+from redistill.jobs.scoring import CHECKED_IMAGES, teacher_scores
 from redistill.jobs.teachers import TeacherInfo
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
@@ -168,9 +168,9 @@ class RecoverJob(Job):
         """Images that their own teacher gets wrong teach a student nothing, though every loss may have fallen."""
         settings, classes = self.recipe.recover, tuple(range(len(self.results.model_info.classes.names)))
         saved = FolderSource(self.output.folder)
-        top1, count = teacher_top1(
-            self.recipe, self.inputs, saved, classes, 1.0, runtime, tiles=self.results.mosaic.across
-        )
+        sample, teacher = saved.subset(saved.spread(CHECKED_IMAGES)), self.inputs.require_teacher(self.recipe)
+        scores = teacher_scores(teacher, sample, classes, 1.0, runtime, self.results.mosaic.across)
+        top1, count = scores.top1 or 0.0, scores.val_images
         say(f"recover: the teacher gets {round(top1 * count / 100)} of {count} images right ({top1:.0f} %)")
         if top1 >= (100 + 100 / len(classes)) / 2:
             return

@@ -18,6 +18,7 @@ from redistill.jobs.origins import Origin, overlap
 from redistill.jobs.teachers import TeacherInfo
 from redistill.models.classes import Classes
 from redistill.models.frozen import Labeller
+from redistill.models.weights import validation_transform
 from redistill.recipe.schema import Recipe
 from redistill.runtime.console import first_time, notice, say, warn
 from redistill.runtime.context import Runtime
@@ -25,7 +26,7 @@ from redistill.sources.source import Source
 from redistill.sources.split import Split, members_by_class
 from redistill.training.validation import Scores, Transformed, Validation, centre_share
 
-_CHECKED_IMAGES = 256
+CHECKED_IMAGES = 256
 _CHECKED_IMAGES_A_CLASS = 16
 _MOST_CHECKED_IMAGES = 2048
 
@@ -118,14 +119,15 @@ def _check(teacher: TeacherInfo, source: Source, recipe: Recipe, runtime: Runtim
     """The teacher's scores among the classes of `source`, on all its images or on as many of each class."""
     classes = teacher.model_info.classes
     columns = tuple(sorted(set(classes.indices(source.classes, source.where))))
-    most = min(max(_CHECKED_IMAGES_A_CLASS * len(columns), _CHECKED_IMAGES), _MOST_CHECKED_IMAGES)
+    most = min(max(_CHECKED_IMAGES_A_CLASS * len(columns), CHECKED_IMAGES), _MOST_CHECKED_IMAGES)
     if len(source) > most:
         random, each = np.random.RandomState(0), math.ceil(most / len(columns))
         chosen = [random.permutation(members)[:each] for members in members_by_class(source)]
         source = source.subset(np.sort(np.concatenate(chosen)))
     if len(columns) == 1:
         columns = tuple(range(len(classes.names)))
-    scores = _scores(teacher, source.readable(recipe.data.skip_unreadable), columns, recipe.data.val_crop, runtime)
+    source = source.readable(recipe.data.skip_unreadable)
+    scores = teacher_scores(teacher, source, columns, recipe.data.val_crop, runtime)
     say(
         f"teacher check: {scores.top1:.1f} % top-1 among {len(columns)} classes, "
         f"on {scores.val_images} images of {source.where}"
@@ -189,35 +191,19 @@ def _require_same_order(
     )
 
 
-def teacher_top1(
-    recipe: Recipe,
-    inputs: Products,
-    source: Source,
-    columns: tuple[int, ...],
-    crop: float | str,
-    runtime: Runtime,
-    most: int = _CHECKED_IMAGES,
-    tiles: int = 1,
-) -> tuple[float, int]:
-    """The teacher's score among `columns` on a spread of the images, and how many those were.
-
-    With `tiles`, it is shown one tile of each mosaic.
-    """
-    sample = source.subset(source.spread(most))
-    scores = _scores(inputs.require_teacher(recipe), sample, columns, crop, runtime, tiles)
-    assert scores.top1 is not None
-    return scores.top1, scores.val_images
-
-
-def _scores(
+def teacher_scores(
     teacher: TeacherInfo, source: Source, columns: tuple[int, ...], crop: float | str, runtime: Runtime, tiles: int = 1
 ) -> Scores:
-    """A library's weights are scored as it scores them: under its own transform, and in fp32."""
+    """The teacher's scores among `columns`. With `tiles`, it is shown one tile of each mosaic.
+
+    A library's weights are scored as that library scores them: under its own transform, and in fp32.
+    """
     preprocessing = teacher.model_info.preprocessing
     source = in_columns(source, teacher.model_info.classes, columns).decoded_as(preprocessing.decoding)
     if preprocessing.fit != "crop":  # The library's own crop would cut off what the fit has kept.
         crop = centre_share(crop, preprocessing)
-    if tiles == 1 and (transform := teacher.validation_transform(crop)):
+    name, file = teacher.recipe.teacher.model, teacher.recipe.teacher.weights
+    if tiles == 1 and file and (transform := validation_transform(name, file, preprocessing, crop)):
         source, crop = Transformed(source, transform, preprocessing.image_size), 1.0
         runtime = replace(runtime, precision="fp32")
     labeller = Labeller(teacher.load(), preprocessing, runtime, columns)

@@ -16,7 +16,7 @@ from redistill.jobs.job import Job, Products, Stage, Work, needs_no_teacher
 from redistill.jobs.networks import initial_model, initial_weights, model_for_checks, model_info_of_data
 from redistill.jobs.originals import require_whitenable, whitening_of
 from redistill.jobs.scoring import require_above_chance, validation_images, without_overlap
-from redistill.jobs.teachers import MODEL, GivenTeacher, SqueezedTeacher, TeacherDetails, training_key
+from redistill.jobs.teachers import MODEL, TeacherDetails, TeacherInfo, training_key
 from redistill.methods.registry import chosen_parts, needs_teacher
 from redistill.models import weights
 from redistill.models.frozen import head_of
@@ -24,7 +24,7 @@ from redistill.models.info import ModelInfo
 from redistill.models.registry import model_code, try_model
 from redistill.models.whitening import Whitening
 from redistill.recipe import schema
-from redistill.recipe.schema import NO_TEACHER, Augmentation, Network, Recipe, Supervised
+from redistill.recipe.schema import NO_TEACHER, Augmentation, Recipe, Supervised
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
 from redistill.runtime.metrics import Monitor
@@ -112,7 +112,7 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> SqueezeJob:
     settings, train = recipe.squeeze, inputs.split.train
     model_info = model_info_of_data(recipe, inputs.split, recipe.teacher.model, initial_weights(settings))
     preprocessing, classes = model_info.preprocessing, len(model_info.classes.names)
-    teacher = SqueezedTeacher(recipe, output.spec, model_info)
+    teacher = TeacherInfo(recipe, inputs.split, output.spec, model_info)
     epochs = epochs_of(settings, len(train))
     balance = members_by_class(train) if settings.balance else None
     seed = recipe.seed_of("squeeze")
@@ -188,12 +188,11 @@ def unneeded(recipe: Recipe, alone: bool) -> str | None:
 
 def read(recipe: Recipe, inputs: Products) -> Products:
     if recipe.teacher.weights is not None:
-        network = Network(model=recipe.teacher.model, weights=recipe.teacher.weights)
-        return replace(inputs, teacher=GivenTeacher(recipe, network, inputs.split))
+        return replace(inputs, teacher=TeacherInfo(recipe, inputs.split))
     if (manifest := manifest_of(recipe, "squeeze")) is None or recipe.teacher.model == NO_TEACHER:
         return inputs
     model_info = manifest.details_as(TeacherDetails, recipe.folder("squeeze")).model_info
-    return replace(inputs, teacher=SqueezedTeacher(recipe, manifest.spec, model_info))
+    return replace(inputs, teacher=TeacherInfo(recipe, inputs.split, manifest.spec, model_info))
 
 
 STAGE = Stage(
