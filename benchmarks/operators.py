@@ -30,9 +30,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import redistill
-from redistill.batches.cache import ImageCache, Packed
+from redistill.batches.cache import Packed
 from redistill.batches.planner import RandomPlanner
-from redistill.batches.views import Batch, Renderer, Views, labelled_images, stored_views
+from redistill.batches.views import Batch, Renderer, Views, labelled_images
 from redistill.fetcher import BatchKey
 from redistill.labels.codecs import unpack_codec
 from redistill.labels.store import CODEC, LabelStore
@@ -190,10 +190,8 @@ def host_seconds(folder: Path) -> dict[str, float]:
     logits = store.read(0, 0)[1]
     with as_on_a_gpu():
         planner = RandomPlanner(VIEWS, recipe.relabel, 8, 0, "relabel")
-        planned = Views(
-            ImageCache(images, 3, 2**30), images.targets, planner, store.layout.model_info.preprocessing, CPU
-        )
-        stored = stored_views(store, images, 2**30, CPU)
+        planned = Views(images, planner, store.preprocessing, CPU, 2**30)
+        stored = Views(images, store, store.preprocessing, CPU, 2**30)
 
         def relabel() -> None:  # Plan, launch, take the logits, encode and write.
             writer = LabelWriter(job.output, job.layout, codec)

@@ -17,7 +17,7 @@ from baseline import Step
 from PIL import Image
 
 from redistill.batches.stream import stream
-from redistill.batches.views import Batch, labelled_images, stored_views
+from redistill.batches.views import Batch, Views, labelled_images
 from redistill.cli.main import main
 from redistill.fetcher import BatchKey
 from redistill.jobs.batching import planned_views
@@ -148,7 +148,8 @@ class Bench:
         return model
 
     def replayed(self) -> Iterator:
-        views = stored_views(self.store, labelled_images(self.store, self.folder / "images"), 2**32, self.device)
+        images = labelled_images(self.store, self.folder / "images")
+        views = Views(images, self.store, self.store.preprocessing, self.device, 2**32)
         return stream(views, (BatchKey(0, number % BATCHES_AN_EPOCH) for number in count()), self.runtime)
 
     def recover(self) -> dict[str, Step]:

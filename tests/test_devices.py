@@ -7,7 +7,6 @@ import torch
 from support import cpu_runtime, logged, plain_teacher, recovered, start, student, torchrun, trained, wait
 
 import redistill
-from redistill.batches.cache import ImageCache
 from redistill.batches.planner import RandomPlanner
 from redistill.batches.views import Views
 from redistill.fetcher import BatchKey
@@ -33,7 +32,7 @@ def store(finished):
 
 def views_on(device, finished, store, plans, capacity=10**6):
     images = FolderSource(finished / "images")
-    return Views(ImageCache(images, 3, capacity), images.targets, plans, store.layout.model_info.preprocessing, device)
+    return Views(images, plans, store.preprocessing, device, capacity)
 
 
 def context_of(data, finished, settings, runtime):

@@ -12,7 +12,7 @@ from PIL import Image
 from support import cpu_runtime, make_images, start, wait
 
 from redistill.batches import crops, fused
-from redistill.batches.cache import ImageCache, Packed
+from redistill.batches.cache import Packed
 from redistill.batches.planner import RandomPlanner, centre_crops
 from redistill.batches.stream import stream
 from redistill.batches.views import Views
@@ -137,7 +137,7 @@ def source(tmp_path_factory):
 def a_ranks_batch(source, device, capacity):
     """The second rank's rows, whose partners are mostly the first's."""
     planner = RandomPlanner(6, Augmentation(mix="mixup", shuffle_tiles=2), 16, 0, "test")
-    views = Views(ImageCache(source, 3, capacity), source.targets, planner, COLOUR, device, (1, 2))
+    views = Views(source, planner, COLOUR, device, capacity, (1, 2))
     (batch,) = stream(views, [BatchKey(0, 0)], replace(cpu_runtime(), device=device))
     assert len(batch) == 3 < len(batch.plan)
     assert_like_pillow(batch.images, list(source.read(np.arange(6), 3)), batch.plan, COLOUR)

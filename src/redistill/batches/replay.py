@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.stream import keyed_loader, raising
-from redistill.batches.views import PARCEL_FIELDS, Parcel, Views, labelled_images, stored_views
+from redistill.batches.views import PARCEL_FIELDS, Parcel, Views, labelled_images
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey, KeyedBatches, WorkerFn
 from redistill.labels.store import LabelStore
@@ -30,7 +30,7 @@ class StoredBatches:
     def __init__(self, labels: Path, root: Path, cache_mb: float | str, device: torch.device | str) -> None:
         self.store = LabelStore(labels)
         images = labelled_images(self.store, root)
-        self.views = stored_views(self.store, images, capacity_bytes(cache_mb), torch.device(device))
+        self.views = Views(images, self.store, self.store.preprocessing, torch.device(device), capacity_bytes(cache_mb))
         self.classes = images.classes
         self.targets = images.targets
         self.epochs = self.store.layout.epochs
@@ -153,7 +153,7 @@ class Replay:
         self.dataset = dataset = StoredBatches(labels, Path(images).expanduser(), cache_mb, device)
         self.epochs = dataset.epochs
         self.classes = dataset.classes
-        self.preprocessing = dataset.views.preprocessing
+        self.preprocessing = dataset.store.preprocessing
         self.set_epoch = dataset.set_epoch
         self.sampler = _EpochKeys(dataset, in_lists=loader_class is not None)
         self._worker_fn, self._loader_class, self._options = worker_fn, loader_class, options

@@ -24,6 +24,7 @@ from redistill.labels.store import LabelStore
 from redistill.models.info import Preprocessing
 from redistill.runtime.context import to_device
 from redistill.sources.folder import FolderSource
+from redistill.sources.source import Source
 
 Parcel = dict[str, Any]
 PARCEL_FIELDS = {"key", "plan", "rows", "total_rows", "indices", "targets", "logits", "pixels"}
@@ -82,7 +83,6 @@ class Fetch:
     """
 
     cache: ImageCache
-    targets: torch.Tensor
     plans: Planner | LabelStore
     image_size: int
     part: tuple[int, int] = (0, 1)
@@ -103,7 +103,7 @@ class Fetch:
             "rows": len(mine),
             "total_rows": total,
             "indices": plan.indices,
-            "targets": self.targets.numpy()[plan.indices],
+            "targets": self.cache.source.targets.numpy()[plan.indices],
             "logits": torch.from_numpy(logits[mine.start : mine.stop]),
             "pixels": crop(self.cache, plan, self.image_size) if self.crops else None,
         }
@@ -154,20 +154,23 @@ class Views:
 
     def __init__(
         self,
-        cache: ImageCache,
-        targets: torch.Tensor,
+        images: Source,
         plans: Planner | LabelStore,
         preprocessing: Preprocessing,
         device: torch.device,
+        cache_bytes: int = 0,
         part: tuple[int, int] = (0, 1),
     ) -> None:
-        """`targets`: each image's class. `part`: this rank, and how many share each batch."""
+        """`part`: this rank, and how many ranks share each batch."""
+        # A replay on a CPU starts at once. A GPU waits for all the images, and then holds them itself.
+        lazy = isinstance(plans, LabelStore) and device.type == "cpu" and suits_a_lazy_cache(images)
+        cache = ImageCache(images, preprocessing.channels, cache_bytes, lazy)
         self.device = device
         self.preprocessing = preprocessing
         self.mixes = True
         """If false, a batch holds the unmixed views of its whole plan, and the caller mixes them."""
         self._render = Renderer(cache, preprocessing, device)
-        self.fetch = Fetch(cache, targets, plans, preprocessing.image_size, part, crops=self._render.resident is None)
+        self.fetch = Fetch(cache, plans, preprocessing.image_size, part, crops=self._render.resident is None)
 
     def finish(self, parcel: Parcel) -> Batch:
         plan = parcel["plan"]
@@ -200,13 +203,4 @@ def labelled_images(store: LabelStore, folder: Path) -> FolderSource:
     catalog = store.catalog()
     source = FolderSource(folder).as_labelled(catalog, store.layout.skipped, store.folder)
     source.classes, source.targets = store.layout.class_names, catalog.targets
-    return source.decoded_as(store.layout.model_info.preprocessing.decoding)
-
-
-def stored_views(
-    store: LabelStore, images: FolderSource, cache_bytes: int, device: torch.device, part: tuple[int, int] = (0, 1)
-) -> Views:
-    preprocessing = store.layout.model_info.preprocessing
-    # A GPU waits for all the images, and then holds them itself.
-    cache = ImageCache(images, preprocessing.channels, cache_bytes, device.type == "cpu" and suits_a_lazy_cache(images))
-    return Views(cache, images.targets, store, preprocessing, device, part)
+    return source.decoded_as(store.preprocessing.decoding)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from redistill.batches import planner
-from redistill.batches.cache import ImageCache, capacity_bytes
+from redistill.batches.cache import capacity_bytes
 from redistill.batches.views import Views
 from redistill.jobs.images import ImagesInfo
 from redistill.jobs.teachers import TeacherInfo
@@ -60,9 +60,8 @@ def planned_views(
 ) -> Views:
     model_info = layout.model_info
     source = in_columns(images.open(), model_info.classes, layout.columns)
-    cache = ImageCache(source, model_info.preprocessing.channels, capacity_bytes(recipe.data.cache_mb))
     plans = planner_for(recipe, images, model_info)
-    return Views(cache, source.targets, plans, model_info.preprocessing, device, part)
+    return Views(source, plans, model_info.preprocessing, device, capacity_bytes(recipe.data.cache_mb), part)
 
 
 def labeller_for(recipe: Recipe, layout: Layout, teacher: TeacherInfo, runtime: Runtime, ranks: int = 1) -> Labeller:

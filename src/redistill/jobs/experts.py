@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from redistill.batches.cache import ImageCache, capacity_bytes, decoded_bytes
+from redistill.batches.cache import capacity_bytes, decoded_bytes
 from redistill.batches.planner import RandomPlanner
 from redistill.batches.stream import in_order
 from redistill.batches.views import Views
@@ -57,21 +57,20 @@ class ExpertsJob(Job):
         left = [run for run in mine if not (folder / Snapshots.name(run, settings.snapshots - 1)).exists()]
         begun = sum(saved.step for run in left if (saved := load_checkpoint(self.output.checkpoint(run))))
         monitor.start(len(mine) * steps, (len(mine) - len(left)) * steps + begun)
-        cache = ImageCache(
-            self.train, self.model_info.preprocessing.channels, capacity_bytes(self.recipe.data.cache_mb)
-        )
+        capacity = capacity_bytes(self.recipe.data.cache_mb)
+        views = Views(self.train, self.plans(), self.model_info.preprocessing, runtime.device, capacity)
         with ranks.apart():
             for run in left:
                 runtime.watch.stop_if_asked()
-                self._train(run, cache, replace(runtime, ranks=Ranks()), monitor)
+                self._train(run, views, replace(runtime, ranks=Ranks()), monitor)
         if ranks.first:
             self.output.finish({name: FileEntry.of((folder / name).read_bytes()) for name in self.work.files()}, {})
 
-    def _train(self, run: int, cache: ImageCache, runtime: Runtime, monitor: Monitor) -> None:
+    def _train(self, run: int, views: Views, runtime: Runtime, monitor: Monitor) -> None:
         recipe, settings, info, split = self.recipe, self.recipe.experts, self.model_info, self.inputs.split
         seed = int(random_state(recipe.seed_of("experts"), "expert", run).randint(2**31))
         plans, whiten = self.plans(seed), whitening_of(recipe, split, info.preprocessing, runtime.device)
-        views = Views(cache, self.train.targets, plans, info.preprocessing, runtime.device)
+        views.fetch.plans = plans  # The experts share the decoded images, but each has its own order and crops.
         val = validation_images(split, info.classes, tuple(range(self.shape[0])))
         runtime.seed_torch(seed)
         learner = Learner(build_model(info.model, *self.shape), self.shape[1], settings, plans.batch_size, runtime)
@@ -82,13 +81,7 @@ class ExpertsJob(Job):
             self.epochs,
             plans.batches,
             lambda steps: changed_batches(
-                views,
-                in_order(steps, plans.batches),
-                steps,
-                runtime,
-                whiten,
-                _augmentation(recipe),
-                seed,
+                views, in_order(steps, plans.batches), steps, runtime, whiten, _augmentation(recipe), seed
             ),
             Validation(val, info.preprocessing, recipe.data.val_crop, 0, runtime, whiten=whiten) if val else None,
             self.output.checkpoint(run),

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from redistill.batches.cache import ImageCache
 from redistill.batches.planner import CentrePlanner
 from redistill.batches.stream import stream
 from redistill.batches.views import Views
@@ -71,9 +70,7 @@ class FrozenNetwork:
 
         rest = source.subset(np.arange(done, len(source))).decoded_as(preprocessing.decoding)
         planner = CentrePlanner(len(rest), self.backbone.batch_size * ranks.size, share)
-        cache = ImageCache(rest, preprocessing.channels, 0)
-        views = Views(cache, rest.targets, planner, preprocessing, runtime.device, ranks.part)
-        batches = stream(views, planner.keys, runtime)
+        batches = stream(Views(rest, planner, preprocessing, runtime.device, part=ranks.part), planner.keys, runtime)
         with closing(Progress("embed", len(source), done, "image")) as progress, closing(batches):
             for batch in batches:
                 parts.append(gathered_features(self.backbone(batch.images), batch, runtime))

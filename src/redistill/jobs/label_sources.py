@@ -13,7 +13,7 @@ import torch
 from redistill.batches.cache import capacity_bytes
 from redistill.batches.planner import share_of
 from redistill.batches.stream import stream
-from redistill.batches.views import Batch, Views, labelled_images, stored_views
+from redistill.batches.views import Batch, Views, labelled_images
 from redistill.errors import RedistillError
 from redistill.jobs.batching import cropped_tiles, labeller_for
 from redistill.jobs.images import PlannedImages
@@ -68,7 +68,7 @@ class StoredLabels(LabelSource):
         store = LabelStore(self._recipe.folder("relabel"))
         images = labelled_images(store, self._recipe.folder("recover"))
         capacity = capacity_bytes(self._recipe.data.cache_mb)
-        views = stored_views(store, images, capacity, runtime.device, runtime.ranks.part)
+        views = Views(images, store, store.preprocessing, runtime.device, capacity, runtime.ranks.part)
         order = self.layout.epochs, self.layout.batches, self._recipe.seed_of("train")
         return (lambda steps: stream(views, replay_keys(steps, *order), runtime)), views
 

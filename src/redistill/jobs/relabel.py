@@ -73,7 +73,7 @@ class RelabelJob(Job):
 
         files = {name: entry for part in ranks.gather(writer.files) for name, entry in part.items()}
         if ranks.first:
-            writer.finish(images.open().catalog(views.fetch.targets), files)
+            writer.finish(images.open().catalog(views.fetch.cache.source.targets), files)
 
 
 def _fit_codec(job: RelabelJob, views: Views, stage: Relabel, runtime: Runtime) -> Fitted:

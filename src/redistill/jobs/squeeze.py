@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from redistill.batches.cache import ImageCache, capacity_bytes, decoded_bytes
+from redistill.batches.cache import capacity_bytes, decoded_bytes
 from redistill.batches.planner import RandomPlanner
 from redistill.batches.stream import in_order
 from redistill.batches.views import Views
@@ -72,16 +72,13 @@ class SqueezeJob(Job):
             return network.training(features, self.plans.batch_size, schedule, batches, self.val)
 
         capacity = capacity_bytes(recipe.data.cache_mb)
-        cache = ImageCache(train, preprocessing.channels, capacity)
-        views = Views(cache, train.targets, self.plans, preprocessing, runtime.device, runtime.ranks.part)
-        spare = capacity - cache.bytes
+        views = Views(train, self.plans, preprocessing, runtime.device, capacity, runtime.ranks.part)
+        val, spare = self.val, capacity - views.fetch.cache.bytes
         return Training(
             Learner(model, preprocessing.channels, settings, self.plans.batch_size, runtime),
             *schedule,
             lambda steps: changed_batches(views, in_order(steps, self.plans.batches), steps, runtime, whiten),
-            Validation(self.val, preprocessing, recipe.data.val_crop, spare, runtime, whiten=whiten)
-            if self.val
-            else None,
+            Validation(val, preprocessing, recipe.data.val_crop, spare, runtime, whiten=whiten) if val else None,
             self.output.checkpoint(),
             preprocessing,
         )

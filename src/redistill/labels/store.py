@@ -163,6 +163,7 @@ class LabelStore:
         self.folder = folder
         self.manifest = require_manifest(folder, "labels", "relabel")
         self.layout = self.manifest.details_as(Layout, folder)
+        self.preprocessing = self.layout.model_info.preprocessing
         for name, problem in self.manifest.problems(folder, deep=False).items():
             if name not in (CATALOG, CODEC):
                 raise _damaged_shard(folder / name, problem)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from redistill.batches.views import labelled_images, stored_views
+from redistill.batches.views import Views, labelled_images
 from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.labels.store import LabelStore
@@ -52,7 +52,7 @@ def _class_sheet(images: Source, captioned: Sequence[tuple[str, np.ndarray]], re
 
 def first_batch(store: LabelStore, images: Path) -> "Figure":
     """A label store's first views, each under its two likeliest classes."""
-    views = stored_views(store, labelled_images(store, images), 0, torch.device("cpu"))
+    views = Views(labelled_images(store, images), store, store.preprocessing, torch.device("cpu"))
     batch, names = views[BatchKey(0, 0)], store.layout.class_names
     pixels = (255 * views.preprocessing.to_pixels(batch.images[:20])).round().clamp(0, 255).byte()
     top = batch.logits[:20].softmax(dim=1).topk(min(2, len(names)))

@@ -115,4 +115,4 @@ def _is_grey(report: Report, outputs: RunFolder) -> bool:
     if "grey" in report.model_fields_set or "labels" not in outputs.finished:
         return False
     # The first release's reports do not say, but their labels do.
-    return LabelStore(outputs.finished["labels"][0]).layout.model_info.preprocessing.channels == 1
+    return LabelStore(outputs.finished["labels"][0]).preprocessing.channels == 1

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from redistill.batches.cache import ImageCache
 from redistill.batches.planner import CentrePlanner
 from redistill.batches.stream import stream
 from redistill.batches.views import Views
@@ -117,13 +116,14 @@ class Validation:
 
     def __post_init__(self) -> None:
         preprocessing, device, ranks = self.preprocessing, self.runtime.device, self.runtime.ranks
-        mine = self.source.subset(np.arange(ranks.rank, len(self.source), ranks.size))
+        mine = self.source.subset(np.arange(ranks.rank, len(self.source), ranks.size)).decoded_as(
+            preprocessing.decoding
+        )
         batch_size = min(1024, max(8, _PIXELS_A_BATCH[device.type] // preprocessing.image_size**2))
         planner = CentrePlanner(len(mine), batch_size, centre_share(self.val_crop, preprocessing), self.tiles)
         self._keys = planner.keys
         if self._keys:
-            cache = ImageCache(mine.decoded_as(preprocessing.decoding), preprocessing.channels, self.cache_bytes)
-            self._views = Views(cache, mine.targets, planner, preprocessing, device)
+            self._views = Views(mine, planner, preprocessing, device, self.cache_bytes)
 
     def _batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """This rank's images and their targets."""
