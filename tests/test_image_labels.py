@@ -1,6 +1,7 @@
 """`train.labels: image` from the teacher, and students on an import's own values."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
 import redistill
+from redistill.models.frozen import Labeller
 from redistill.recipe.schema import Train
 from redistill.training.optimiser import learning_rate
 
@@ -58,6 +60,20 @@ def test_the_users_own_images_are_labelled_but_not_written_to(cli, config, finis
     cli("pull", "set.zip", "--out", "pulled")
     cli("train", "--run-dir", "pulled")
     assert student(tmp_path / "pulled")["0.weight"].equal(student(tmp_path / "run")["0.weight"])
+
+
+def test_a_borrowed_teacher_labels_mirrored_views_only_if_this_run_mirrors(cli, config, finished, monkeypatch):
+    """The images grow brighter to the right, and so does every crop that is not mirrored."""
+    for name in CLASSES:
+        Path("mine", name).mkdir(parents=True)
+        Image.fromarray(np.tile(np.arange(16, dtype=np.uint8)[:, None] * 16, (16, 1, 3))).save(f"mine/{name}/0.png")
+    shown, call = [], Labeller.__call__
+    monkeypatch.setattr(Labeller, "__call__", lambda self, views: shown.append(views) or call(self, views))
+    monkeypatch.setattr("redistill.pipeline.check_teacher", lambda *_: None)
+    changes = {"recover.dir": "mine", "squeeze.dir": finished / "teacher", "train.labels": "image"}
+    for mirror, share in ((True, 0.5), (False, 0)):
+        cli("train", "--config", config, "--run-dir", f"run-{mirror}", *sets(changes | {"data.mirror": mirror}))
+        assert (shown[-1][:, 0, 0, 0] > shown[-1][:, 0, 0, -1]).float().mean() == share
 
 
 def same_images(ones, others):

@@ -207,8 +207,9 @@ class OwnLabels(HardLabels):
     def open(self, runtime: Runtime) -> tuple[Batches, Views]:
         views, temperature = self._views(runtime, runtime.ranks.part), self._recipe.train.temperature
         if self._asks_teacher:
-            across, classes = cropped_tiles(self._recipe, self._images), (self.layout.columns, self.layout.class_names)
-            self.made_labels = teacher_labels(self._source(), across, self._teacher, *classes, runtime)
+            across, mirror = cropped_tiles(self._recipe, self._images), bool(self._recipe.data.mirror)
+            classes = dict(zip(self.layout.columns, self.layout.class_names, strict=True))
+            self.made_labels = teacher_labels(self._source(), across, self._teacher, classes, mirror, runtime)
         logs = (self._logits() / temperature).log_softmax(2)
         across = math.isqrt(logs.shape[1])
 

@@ -132,5 +132,5 @@ class Results:
         if self.labeller is None:
             return None
         columns = range(len(classes)) if self.recipe.relabel.all_logits else self.classes
-        own, of_columns = self._images([*names]), [classes[at] for at in columns]
-        return teacher_labels(own, self.mosaic.across, self.labeller, columns, of_columns, runtime)
+        own, named = self._images([*names]), {at: classes[at] for at in columns}
+        return teacher_labels(own, self.mosaic.across, self.labeller, named, bool(self.recipe.data.mirror), runtime)

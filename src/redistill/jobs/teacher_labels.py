@@ -1,7 +1,5 @@
 """One soft label for each image or tile, from the teacher: the mean of its logits over ten views."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
@@ -18,33 +16,27 @@ _CROP_SCALE = (0.5, 1.0)
 
 
 def teacher_labels(
-    images: FolderSource,
-    across: int,
-    teacher: TeacherInfo,
-    columns: Sequence[int],
-    class_names: Sequence[str],
-    runtime: Runtime,
+    images: FolderSource, across: int, teacher: TeacherInfo, classes: dict[int, str], mirror: bool, runtime: Runtime
 ) -> ImageLabels:
-    """`across`: the tiles along an image's side. Every tile of one size gets the same crops.
+    """`across`: the tiles along an image's side. `classes`: the name of each of the teacher's outputs to keep.
 
-    Every second crop is mirrored, if that keeps the class.
+    Every tile of one size gets the same crops. With `mirror`, every second crop is mirrored.
     """
     preprocessing = teacher.model_info.preprocessing
     crops = []
     for number, shape in enumerate(images.shapes(np.arange(len(images)))):
         boxes = resized_crops(random_state(0, "image labels"), np.tile(shape // across, (VIEWS, 1)), _CROP_SCALE)
         for place in np.ndindex(across, across):
-            crops.append(
-                np.column_stack([np.full(VIEWS, number), boxes[:, :2] + place * shape // across, boxes[:, 2:]])
-            )
+            corners = boxes[:, :2] + place * shape // across
+            crops.append(np.column_stack([np.full(VIEWS, number), corners, boxes[:, 2:]]))
 
-    labeller = Labeller(teacher.load(), preprocessing, runtime, tuple(columns))
+    labeller = Labeller(teacher.load(), preprocessing, runtime, tuple(classes))
     batch_size = VIEWS * max(1, images_a_call(preprocessing.image_size, runtime.device) // VIEWS)
     means = []
     cropper = Cropper(images, preprocessing, runtime.device)
     for views in cropper.in_batches(np.concatenate(crops), preprocessing.image_size, batch_size):
-        if preprocessing.mirror:
+        if mirror:
             views[1::2] = views[1::2].flip(3)
         means.append(labeller(views).unflatten(0, (-1, VIEWS)).mean(1).cpu())
     names = [images.names[position] for position in images.positions.tolist()]
-    return ImageLabels(list(class_names), dict(zip(names, torch.cat(means).split(across**2), strict=True)))
+    return ImageLabels(list(classes.values()), dict(zip(names, torch.cat(means).split(across**2), strict=True)))
