@@ -58,7 +58,7 @@ class ExpertsJob(Job):
         begun = sum(saved.step for run in left if (saved := load_checkpoint(self.output.checkpoint(run))))
         monitor.start(len(mine) * steps, (len(mine) - len(left)) * steps + begun)
         capacity = capacity_bytes(self.recipe.data.cache_mb)
-        views = Views(self.train, self.plans(), self.model_info.preprocessing, runtime.device, capacity)
+        views = Views(self.train, self.plans(0), self.model_info.preprocessing, runtime.device, capacity)
         with ranks.apart():
             for run in left:
                 runtime.watch.stop_if_asked()
