@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, contents, replayed, sets
+from support import ROOT, contents, cpu_runtime, replayed, sets
 
 from redistill.batches.checking import TOLERANCE, logit_mismatch
 from redistill.batches.planner import RandomPlanner
@@ -17,6 +17,7 @@ from redistill.labels.codecs.pca import Pca, Room
 from redistill.labels.codecs.predictor import TableFit
 from redistill.labels.codecs.trellis import TrellisPca
 from redistill.labels.store import LabelStore
+from redistill.models.info import Preprocessing
 from redistill.recipe.schema import Augmentation, Encoding
 
 IMAGES, SIDE = 120, 32
@@ -129,12 +130,7 @@ def test_a_codec_that_remembers_the_images_does_not_excuse_another_teacher(monke
     stored = [(plan, codec.round_trip(plan, logits)) for plan, logits in batches]
     monkeypatch.setattr("redistill.batches.checking.crop", lambda *_: torch.zeros(1))
     monkeypatch.setattr("redistill.batches.checking.mix_and_normalise", lambda *_: None)
-
-    class Preprocessing:
-        image_size = SIDE
-
-        def tensors(self, device):
-            return ()
+    monkeypatch.setattr("redistill.batches.checking.ImageCache", lambda *_: None)
 
     def mismatch(order):
         answers = (torch.from_numpy(logits[:, order]) for _, logits in batches)
@@ -142,8 +138,9 @@ def test_a_codec_that_remembers_the_images_does_not_excuse_another_teacher(monke
         def teacher(images, group):
             return next(answers)
 
-        teacher.train_mode = False
-        return logit_mismatch(stored, None, Preprocessing(), teacher, torch.device("cpu"), codec)
+        teacher.train_mode, teacher.runtime = False, cpu_runtime()
+        teacher.preprocessing = Preprocessing(image_size=SIDE, mean=(0,), std=(1,))
+        return logit_mismatch(stored, None, teacher, codec)
 
     assert mismatch(np.arange(64)) < TOLERANCE < mismatch(np.roll(np.arange(64), 1))
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 from redistill.batches.cache import ImageCache
 from redistill.batches.render import crop, mix_and_normalise
 from redistill.labels.codecs.base import Codec, spread
 from redistill.labels.plan import Plan
 from redistill.models.frozen import Labeller
-from redistill.models.info import Preprocessing
+from redistill.sources.source import Source
 
 TOLERANCE = 0.15
 """Well above what half precision or another resampler does, and well below what a wrong view or teacher does."""
@@ -24,14 +23,11 @@ def sampled(total: int, count: int = 4) -> list[int]:
 
 
 def logit_mismatch(
-    batches: Iterable[tuple[Plan, np.ndarray]],
-    cache: ImageCache,
-    preprocessing: Preprocessing,
-    teacher: Labeller,
-    device: torch.device,
-    codec: Codec | None = None,
+    batches: Iterable[tuple[Plan, np.ndarray]], source: Source, teacher: Labeller, codec: Codec | None = None
 ) -> float:
     """The worst batch's logit error, less what `codec` loses, as a share of how much the logits vary among views."""
+    preprocessing, device = teacher.preprocessing, teacher.runtime.device
+    cache = ImageCache(source, preprocessing.channels, 0)
     distances, coding_errors, recomputed = [], [], []
     for plan, stored in batches:
         count = len(plan) if teacher.train_mode else min(len(plan), _MOST_VIEWS)

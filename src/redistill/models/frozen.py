@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ def use_batch_statistics(model: nn.Module, use: bool) -> None:
             module.train(use)
 
 
+@dataclass(eq=False)
 class Labeller:
     """Normalised images in, float32 logits [batch_size, classes] out, averaged over the teachers.
 
@@ -49,30 +51,29 @@ class Labeller:
     `classes` picks some of the teachers' outputs, and `batch_size` is the size to compile for.
     """
 
-    def __init__(
-        self,
-        models: Sequence[nn.Module],
-        preprocessing: Preprocessing,
-        runtime: Runtime,
-        classes: Sequence[int] | None = None,
-        batch_size: int = 0,
-        train_mode: bool = False,
-    ) -> None:
-        self._runtime = runtime
-        self.train_mode = train_mode
-        self._classes = None if classes is None else torch.tensor(classes, device=runtime.device)
-        self._models = nn.ModuleList(frozen(model) for model in models)
+    models: Sequence[nn.Module]
+    preprocessing: Preprocessing
+    runtime: Runtime
+    classes: Sequence[int] | None = None
+    batch_size: int = 0
+    train_mode: bool = False
+
+    def __post_init__(self) -> None:
+        device = self.runtime.device
+        self._classes = None if self.classes is None else torch.tensor(self.classes, device=device)
+        self._models = nn.ModuleList(map(frozen, self.models))
         for model in self._models:
-            if not train_mode:
-                fold_norms(model, example_for(preprocessing))
+            if not self.train_mode:
+                fold_norms(model, example_for(self.preprocessing))
             for norm in (module for module in model.modules() if isinstance(module, _BatchNorm)):
                 norm.momentum = 0.0  # A label must not depend on the batches before it.
-        place(self._models, runtime.device)
-        self.chunk = images_a_call(preprocessing.image_size, runtime.device, times=2)
-        self._call = Compiled(self._forward, batch_size if train_mode else min(batch_size, self.chunk), runtime.compile)
+        place(self._models, device)
+        self.chunk = images_a_call(self.preprocessing.image_size, device, times=2)
+        compiled_size = self.batch_size if self.train_mode else min(self.batch_size, self.chunk)
+        self._call = Compiled(self._forward, compiled_size, self.runtime.compile)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:
-        with self._runtime.autocast():
+        with self.runtime.autocast():
             logits = torch.stack([logits_of(model(images)).float() for model in self._models]).mean(0)
         return logits if self._classes is None else logits[:, self._classes]
 

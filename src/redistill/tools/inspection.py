@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from redistill.batches.cache import ImageCache
 from redistill.batches.checking import TOLERANCE, logit_mismatch, sampled
 from redistill.batches.views import labelled_images
 from redistill.errors import RedistillError, listed
@@ -160,11 +159,9 @@ def verify_logits(outputs: RunFolder, recipe: Recipe) -> None:
     runtime = Runtime.start(recipe.runtime)
     if len(teacher.model_info.classes.names) != len(layout.model_info.classes.names):
         raise RedistillError(f"the recipe's teacher has other classes than the one that made {store.folder}")
-    cache = ImageCache(labelled_images(store, outputs.images), preprocessing.channels, 0)
+    images = labelled_images(store, outputs.images)
     batches = [store.read(*divmod(number, layout.batches)) for number in sampled(layout.epochs * layout.batches, 8)]
-    mismatch = logit_mismatch(
-        batches, cache, preprocessing, labeller_for(recipe, layout, teacher, runtime), runtime.device, store.codec
-    )
+    mismatch = logit_mismatch(batches, images, labeller_for(recipe, layout, teacher, runtime), store.codec)
     if mismatch > TOLERANCE:
         raise RedistillError(
             f"the teacher's logits are {mismatch:.0%} away from those in {store.folder}. They were made by another "

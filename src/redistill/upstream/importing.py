@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from redistill.batches.cache import ImageCache
 from redistill.batches.checking import TOLERANCE, logit_mismatch, sampled
 from redistill.errors import RedistillError, listed
 from redistill.jobs.order import read_products
@@ -114,8 +113,7 @@ def _check_with_teacher(views: UpstreamViews, recipe: Recipe) -> ModelInfo:
     preprocessing = teacher.model_info.preprocessing.model_copy(update={"image_size": views.image_size})
     labeller = Labeller(teacher.load(), preprocessing, runtime, train_mode=recipe.relabel.teacher_mode == "train")
     sample = list(views.read(only=sampled(upstream.epochs * upstream.batches)))
-    cache = ImageCache(views.images, preprocessing.channels, 0)
-    if (mismatch := logit_mismatch(sample, cache, preprocessing, labeller, runtime.device)) > TOLERANCE:
+    if (mismatch := logit_mismatch(sample, views.images, labeller)) > TOLERANCE:
         raise RedistillError(
             f"the teacher's logits are {mismatch:.0%} away from those in {upstream.folder}. "
             f"Check --fkd-seed ({views.seed}), --image-size ({views.image_size}), --images ({views.images.where}) "
