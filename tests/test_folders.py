@@ -345,7 +345,7 @@ def test_one_folder_of_two_unequal_classes_is_enough(cli, tmp_path):
     make_images(tmp_path / "photos", 20, classes=["a"], size=lambda number: (100 + number, 90))
     make_images(tmp_path / "photos", 10, classes=["b"], size=(80, 200))
     short = {"squeeze.epochs": 1, "recover.iterations": 2, "relabel.epochs": 1, "runtime.device": "cpu"}
-    printed = cli("run", "--config", "custom", *sets({"data.train": "photos", **short}))
+    printed = cli("run", "--config", "custom", *sets({"data.train": "photos", "data.fit": "crop", **short}))
     report = redistill.run(None, "runs/custom")
     assert "holding out 3 of the 30" in printed and "at 64 px, with mean" in printed
     assert report.mean == pytest.approx([179.5 / 255, 59.5 / 255, 59.5 / 255], abs=0.01)
