@@ -11,7 +11,7 @@ teacher:
 recover:
   method: best
   ipc: 10
-  iterations: 1000
+  iterations: 2000
 relabel:
   epochs: 1000
   each_tile: true

@@ -4,7 +4,7 @@
 # ours: 60.0 %, where a coreset scores 48.3 and random real images 41.0 (docs/results.md)
 data:
   image_size: 64
-teacher: # It chooses where the images start, has a small term in their loss, and gives `evaluate` its soft labels.
+teacher: # It gives `evaluate` its coreset and its soft labels.
   model: timm/resnet18.tv_in1k
 squeeze:
   freeze: true
@@ -12,8 +12,8 @@ squeeze:
 recover:
   method: best
   ipc: 10
-  iterations: 1000
-  candidates: 1000
+  iterations: 400
+  candidates: 1000 # for the coreset
 relabel:
   epochs: 150
   batch_size: 50

@@ -98,6 +98,6 @@ def test_progress_is_estimated_on_held_out_images_and_changes_no_result(config, 
 
 
 def test_a_loss_or_canvas_beside_it_chooses_the_default_algorithm():
-    assert load_recipe("custom").recover.algorithm == "best"
-    varied = load_recipe("custom", None, {"recover.canvas": "pixels"}).recover
+    assert load_recipe("imagenette-fast").recover.algorithm == "best"
+    varied = load_recipe("imagenette-fast", None, {"recover.canvas": "pixels"}).recover
     assert (varied.algorithm, varied.loss, varied.canvas) == ("default", "pool_probe", "pixels")

@@ -168,6 +168,9 @@ def test_each_shipped_recipe_runs_for_a_step_on_made_up_data(cli, tmp_path, name
         "relabel.epochs": 1,
         "recover.classes": None,
     }
+    changes |= {"experts.runs": 1, "experts.epochs": 2, "experts.snapshots": 3}
+    if recipe.recover.method == "mtt":  # Its rates suit an expert that moves far more than these two steps do.
+        changes["recover.options"] = "{unroll: 1, lr: 0.1, lr_of_student_lr: 0}"
     changes |= {"teacher.weights": None, "squeeze.init": None, "teacher.ensemble": [], "train.epochs": None}
     assert "student accuracy" in cli("run", "--config", name, "--run-dir", "run", *sets(changes))
     assert redistill.run(None, "run").model == recipe.train.model

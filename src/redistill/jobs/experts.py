@@ -105,9 +105,11 @@ class ExpertsJob(Job):
 
 def _augmentation(recipe: Recipe) -> Chosen:
     name, student, mirror = recipe.experts.augmentation, recipe.student, bool(recipe.data.mirror)
-    if name != "auto" or student.options == "auto":
-        return student.augmentation if name == "auto" else name, {}, mirror
-    return student.augmentation, student.options, mirror
+    if name != "auto":
+        return name, {}, mirror
+    if student.augmentation == recipe.experts.crop == "none":
+        return "crop", {}, mirror
+    return student.augmentation, {} if student.options == "auto" else student.options, mirror
 
 
 def _model_info(recipe: Recipe, inputs: Products) -> ModelInfo:

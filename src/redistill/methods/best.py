@@ -1,12 +1,12 @@
-"""`best`: images that an expert cannot tell from their class on average, at any point of its training.
+"""`best`: images whose features are those of their class on average, at every point of an expert's training.
 
-An *expert* is a copy of the student that was trained on the real images. A *draw* is one half-trained network, with
-features f, and one augmentation that all images share. For each draw, a bank keeps each class's mean real feature μ,
-and m, the mean over all classes. Each step takes the next draw, and a random half of each class's images. Adam, with
-betas (0.5, 0.9) and a rate that falls to zero along a cosine, moves the images against
+An *expert* is a copy of the student that was trained on the real images. A *draw* is one half-trained expert, with
+features f. For each draw, a bank keeps μ, each class's mean feature of augmented real images, and m, the mean over all
+classes. Each step takes the next draw, and a random half of each class's images. Adam, with betas (0.5, 0.9) and a rate
+that falls to zero along a cosine, moves the images against
 
-    mean over the classes of ‖mean f(images) − μ‖²  /  mean over the classes of ‖μ − m‖²
-    + cross_entropy × the trained expert's cross-entropy on a quarter of the images, each with its own augmentation
+    Σ over the classes of ‖mean f(augmented images) − μ‖²  /  Σ over the classes of ‖μ − m‖²
+    + cross_entropy × the trained expert's cross-entropy on a random quarter of the images, augmented
 
 The images are the canvas `smooth`: the start plus residuals at every resolution, under a sigmoid. It makes broad
 changes easy, and fine noise, which suits only the expert, hard. Once the bank is full, no real image is read.
@@ -39,31 +39,23 @@ class Best(nn.Module):
         self,
         group: Group,
         start: torch.Tensor,
-        lr: Positive = 0.025,
+        lr: Positive = 0.05,
         cross_entropy: Weight = 1.0,
         draws: Count | Auto = "auto",
         real_images: Count = 96,
-        mode: str = "clean",
     ) -> None:
         super().__init__()
         self.group, self.lr, self.cross_entropy, self.real_images = group, lr, cross_entropy, real_images
-        self.mode = mode
         self.canvas = Smooth(group.to_pixels(start))
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
-        self.augmentation = "crop" if group.student.augmentation == "none" else None
         self.experts = [list(run) for run in group.experts]
         self.trained = [group.expert(run[-1]) for run in self.experts]
         self.half_trained = [group.expert(self.experts[0][0])]  # In a list, since a checkpoint need not hold it.
 
-        classes = group.real_classes
-        chosen = torch.randperm(len(classes))[:_IMAGES_OF_ALL_CLASSES].tolist()
-        self.of_all_classes = torch.cat(
-            [group.real(classes[at], _IMAGES_OF_ALL_CLASSES // len(chosen), group.student_size) for at in chosen]
-        )
-        self.draws = min(
-            group.settings.iterations,
-            math.ceil(group.settings.iterations / _STEPS_A_DRAW) if draws == "auto" else draws,
-        )
+        classes = [group.real_classes[at] for at in torch.randperm(len(group.real_classes))[:_IMAGES_OF_ALL_CLASSES]]
+        self.of_all_classes = torch.cat([self.real(index, _IMAGES_OF_ALL_CLASSES // len(classes)) for index in classes])
+        steps = group.settings.iterations
+        self.draws = math.ceil(steps / _STEPS_A_DRAW) if draws == "auto" else min(draws, steps)
         width = len(group.mean_features(self.trained[0], start[:1]))
         self.register_buffer("bank", start.new_zeros(self.draws, len(group.classes) + 1, width))
 
@@ -71,20 +63,13 @@ class Best(nn.Module):
         group, draw = self.group, self.group.step % self.draws
         network = self.network_of(draw)
         if group.step < self.draws:
-            batches = [
-                *(group.real(index, self.real_images, group.student_size) for index in group.classes),
-                self.of_all_classes,
-            ]
-            self.bank[draw] = torch.stack(
-                [group.mean_features(network, x if self.augmentation else self.augmented(x, draw)) for x in batches]
-            )
+            batches = [*(self.real(index, self.real_images) for index in group.classes), self.of_all_classes]
+            self.bank[draw] = torch.stack([group.mean_features(network, self.augmented(x, draw)) for x in batches])
         wanted, centre = self.bank[draw, :-1], self.bank[draw, -1]
 
         images = group.by_class(group.from_pixels(self.canvas()))
-        features = [
-            group.embed(network, part).features
-            for part in group.in_parts(self.augmented(self.some(images, 2), None if self.augmentation else draw))
-        ]
+        views = self.augmented(self.some(images, 2), draw)
+        features = [group.embed(network, part).features for part in group.in_parts(views)]
         means = torch.cat(features).unflatten(0, (len(wanted), -1)).mean(1)
         distance = (means - wanted).square().sum() / ((wanted - centre).square().sum() + 1e-12)
 
@@ -109,9 +94,17 @@ class Best(nn.Module):
             network.load_state_dict(self.group.between(run[0], run[-1], share))
         return network
 
+    def real(self, class_index: int, count: int) -> torch.Tensor:
+        return self.group.real(class_index, count, self.group.student_size)
+
     def augmented(self, images: torch.Tensor, draw: int | None = None) -> torch.Tensor:
-        """The student's augmentation, or else a random crop and flip. All images of a `draw` get the same."""
-        return self.group.augment(images, name=self.augmentation, seed=draw)
+        """The student's augmentation, in which all images of a `draw` get the same change.
+
+        For a student with none, each image gets a random crop and flip of its own.
+        """
+        if self.group.student.augmentation == "none":
+            return self.group.augment(images, name="crop")
+        return self.group.augment(images, seed=draw)
 
     @staticmethod
     def some(images: torch.Tensor, one_in: int) -> torch.Tensor:

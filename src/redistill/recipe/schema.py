@@ -259,7 +259,8 @@ class Experts(Supervised):
     snapshots: Annotated[int, Field(ge=2, le=1000)] = 11
     """The weights that are kept of each run, evenly spaced from its first to its last."""
     augmentation: PartName = "auto"
-    """What changes a view after its crop, as `train.augmentation` does. auto is `recover.student`'s."""
+    """What changes a view after its crop, as `train.augmentation` does. auto is `recover.student`'s, or `crop` if
+    both that and `experts.crop` are none."""
 
 
 class Student(Section):
@@ -473,7 +474,7 @@ class Train(Optimisation):
     """An import's `original.safetensors`. With `hard` or `image` labels, the student trains on its unclipped values,
     and works in its whitening. auto is the one beside the images, if any; null trains on the PNG files."""
     augmentation: PartName = "none"
-    """What changes a view after its crop and mix: `none`, `dsa`, `idc`, or a registered augmentation. Not for `stored`
+    """What changes a view after its crop: `none`, `dsa`, `idc`, `crop`, or a registered augmentation. Not for `stored`
     labels, which belong to the views as they were."""
     loss: PartName = "kl"
     """`kl`, KL(teacher ‖ student) at `temperature`; `kl_t2`, that times T²; `mse` on logits; or a registered loss."""
