@@ -23,7 +23,7 @@ RDED_STUDENT = (
 )
 RESNET = "train.model=resnet18 train.optimizer=adamw train.lr=0.002 train.dir=OUT/resnet-student"
 SHORT = "compare --no-random --seeds 1 --set recover.iterations=300 train.image_size=32"
-PART = f"{SHORT} recover.options.student_size=32 recover.options.teacher_weight=0"
+PART = f"{SHORT} recover.method=probe recover.options.student_size=32 recover.options.teacher_weight=0"
 
 
 class Benchmark(NamedTuple):
@@ -40,6 +40,7 @@ PHOTOS = Benchmark(
     {
         "hard": "evaluate --labels hard",
         "soft": "evaluate --labels image,view",
+        "probe": "compare --no-random --set recover.method=probe recover.iterations=1000",
         "resnet": f"evaluate --labels hard --set {RESNET}",
     },
 )
@@ -47,11 +48,7 @@ BENCHMARKS = {
     "imagenette": PHOTOS,
     "imagewoof": PHOTOS,
     "cifar100-fast": Benchmark("cifar100-fast", "test", {"all": "evaluate"}),
-    "cifar10-dsa": Benchmark(
-        "cifar10-dsa",
-        "test",
-        {"whole": "compare --no-random", "tiles": "compare --no-random --set recover.mosaic=2"},
-    ),
+    "cifar10-idc": Benchmark("cifar10-idc", "test", {"best": "compare"}),
     "parts": Benchmark(
         "imagenette-fast",
         None,

@@ -1,6 +1,6 @@
 """Kill a small run with SIGKILL at random moments, start it again, and compare every byte with an uninterrupted run.
 
-python benchmarks/kills.py [--kills 50]
+python benchmarks/kills.py [--kills 50] [--method best]
 """
 
 import argparse
@@ -28,6 +28,8 @@ SETTINGS = {
     "data.std": [0.35],
     "squeeze.epochs": 1,
     "squeeze.batch_size": 300,
+    "experts.epochs": 1,
+    "experts.batch_size": 300,
     "recover.ipc": 4,
     "recover.batch_size": 10,
     "recover.iterations": 15,
@@ -63,7 +65,10 @@ def outputs(folder: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills, draw, hit, survived = parser.parse_args().kills, random.Random(0), Counter(), 0
+    parser.add_argument("--method", default="sre2l")
+    arguments = parser.parse_args()
+    SETTINGS["recover.method"] = arguments.method
+    kills, draw, hit, survived = arguments.kills, random.Random(0), Counter(), 0
     with tempfile.TemporaryDirectory() as scratch:
         whole, folder, start = Path(scratch, "whole"), Path(scratch, "killed"), time.perf_counter()
         if run(whole):
@@ -72,9 +77,9 @@ def main() -> None:
         while hit.total() < kills:
             shutil.rmtree(folder, ignore_errors=True)
             if run(folder, kill_after=draw.uniform(0, seconds)) == -signal.SIGKILL:
-                hit[
-                    next((s for s, kind in STAGES.items() if not (folder / kind / "manifest.json").exists()), "the end")
-                ] += 1
+                made = {stage: kind for stage, kind in STAGES.items() if (whole / kind).exists()}
+                left = [stage for stage, kind in made.items() if not (folder / kind / "manifest.json").exists()]
+                hit[left[0] if left else "the end"] += 1
                 survived += run(folder) == 0 and outputs(folder) == outputs(whole)
     print(f"{survived} of {kills} killed runs ended with identical files. The kills fell in: {dict(hit)}")
     sys.exit(survived < kills)

@@ -1,7 +1,7 @@
 # CIFAR-10 at IPC 10 under RDED's protocol, with Conv3 as teacher and student
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: RDED, 2024: 50.2 %, with a teacher of 82.2 (theirs)
-# ours: 50.9 ± 0.6 %, with a teacher of 82.2 (docs/reproductions.md)
+# ours: see docs/reproductions.md
 data:
   name: cifar10
   mean: [0.485, 0.456, 0.406]

@@ -1,7 +1,7 @@
 # CIFAR-10 at IPC 10 with SRe2L, and Conv3 as teacher and student
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: SRe2L, 2023: 27.2 % with a ResNet-18, in G-VBSM's rerun (theirs)
-# ours: 64.3 % with recover.r_bn=0.01, where random real images score 72.3 (docs/results.md)
+# ours: see docs/results.md
 data:
   name: cifar10
 teacher:

@@ -1,7 +1,7 @@
 # CIFAR-100 within 54 kB a class, for images and labels together, with Conv3 as teacher and student
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: none; these are our own settings
-# ours: 54.7 % in 47 kB a class, where random real images score 52.5 (docs/labels.md)
+# ours: see docs/labels.md
 base: cifar100-mosaic
 recover:
   ipc: 2

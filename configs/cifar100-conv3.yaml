@@ -1,7 +1,7 @@
 # CIFAR-100 at IPC 10 with our method regression, and Conv3 as teacher and student
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: none; these are our own settings
-# ours: the teacher scores 62.2 %; the student is not measured (docs/results.md)
+# ours: see docs/results.md
 base: cifar10
 data:
   name: cifar100

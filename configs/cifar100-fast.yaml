@@ -1,7 +1,7 @@
 # CIFAR-100 at IPC 10 with our method best, and small networks from scratch on hard labels, sized for a CPU
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: none; docs/methods.md describes the method
-# ours: 25.3 %, where a coreset scores 20.6 and random real images 15.7 (docs/results.md)
+# ours: see docs/results.md
 base: imagenette-fast
 data:
   name: cifar100

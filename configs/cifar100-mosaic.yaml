@@ -1,7 +1,7 @@
 # CIFAR-100 at IPC 10 with our method regression from random images, and Conv3 as teacher and student
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: RDED, 2024: 48.1 % with a Conv3 (theirs)
-# ours: 50.1 % with relabel.epochs=30, where random real images score 45.9 (docs/results.md)
+# ours: see docs/results.md
 base: cifar100-conv3
 recover:
   method: regression

@@ -5,4 +5,4 @@
 base: imagenet1k-sre2l
 recover: { method: fadrm, iterations: 2000 }
 relabel: { batch_size: 16, teacher_mode: train, teacher_group: 8 }
-train: { slowdown: 2 }
+train: { slowdown: 2, accumulation: 2 }

@@ -5,3 +5,5 @@
 base: imagenet1k-sre2l
 recover:
   method: lpld
+relabel:
+  batch_size: 128

@@ -1,7 +1,7 @@
 # Imagenette at IPC 10 with our method best, and a small student from scratch on hard labels, sized for a CPU
 # data: github.com/fastai/imagenette. Set data.train and data.val.
 # paper: none; docs/methods.md describes the method
-# ours: 60.0 %, where a coreset scores 48.3 and random real images 41.0 (docs/results.md)
+# ours: see docs/results.md
 data:
   image_size: 64
 teacher: # It gives `evaluate` its coreset and its soft labels.

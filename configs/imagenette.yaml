@@ -1,7 +1,7 @@
 # Imagenette at IPC 10, with SRe2L on ten classes of the ImageNet teacher
 # data: github.com/fastai/imagenette. Set data.val to its val folder.
 # paper: SRe2L, 2023: its ImageNet settings. Others report 29.4 ± 3.0 % for it here (theirs, second-hand)
-# ours: 30.8 % from one seed (docs/reproductions.md)
+# ours: see docs/reproductions.md
 base: imagenet1k-sre2l
 teacher:
   model: timm/resnet18.tv_in1k # torchvision's IMAGENET1K_V1, from the Hub

@@ -1,7 +1,7 @@
 # Your own photos, on a frozen DINOv2-small: one image a class, and a classifier to deploy
 # data: --set data.train=DIR, a folder of class folders. It needs the extra `hf`, and downloads 88 MB of weights.
 # paper: none; docs/methods.md describes the method
-# ours: 81.6 % on Imagewoof at 112 px, where random real images give 79.7 and all the data 86.8 (docs/results.md)
+# ours: see docs/results.md
 data:
   train: null # a folder of class folders
   val: null # left out, a tenth of data.train is held out

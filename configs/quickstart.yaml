@@ -1,7 +1,7 @@
 # Fashion-MNIST, distilled to 100 images with SRe2L: a few minutes on a laptop
 # data: 6,000 training and 2,000 test images are embedded, so there is no download.
 # paper: SRe2L, 2023: the method, which its authors did not run on this data
-# ours: 83 to 84 %, where random real images score 85 (docs/results.md)
+# ours: see docs/results.md
 data:
   name: fashion-mnist-subset
 teacher:

@@ -51,6 +51,14 @@ def test_a_stored_run_of_best_is_done_and_a_stopped_one_resumes(cli, tmp_path):
     assert len(resumed) == 6 and (resumed - whole).abs().mean() < 0.005
 
 
+def test_a_stored_run_with_experts_is_done_and_a_stopped_one_resumes(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/samples/v3", tmp_path, dirs_exist_ok=True)
+    assert cli("run", "--run-dir", "with-experts").count("done, in") == 3
+    assert "will go on" in cli("run", "--run-dir", "stopped-in-recover")
+    resumed, whole = (load_file(f"{run}/images/original.safetensors") for run in ("stopped-in-recover", "with-experts"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0.05)
+
+
 @pytest.mark.parametrize("stored", ["run", "set.zip"])
 def test_a_stored_run_or_pack_of_best_takes_more_classes(cli, tmp_path, stored):
     shutil.copytree(ROOT / "tests/samples/best-v2", tmp_path, dirs_exist_ok=True)

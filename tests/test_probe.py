@@ -28,7 +28,7 @@ import redistill
 from redistill.labels.image_labels import read_image_labels
 from redistill.methods.canvases import Smooth
 from redistill.methods.grouping import GroupKey, make_groups
-from redistill.methods.parts import starting_images
+from redistill.methods.parts import Objective, starting_images
 from redistill.methods.pool_probe import PoolProbe, ridge_outputs
 from redistill.methods.starts import covering_order
 from redistill.recipe.presets import METHODS
@@ -101,6 +101,21 @@ def test_the_canvas_begins_as_its_start_and_stays_in_range(channels):
     torch.testing.assert_close(canvas(), pixels)
     canvas.residuals[0].data[:, 0] = 100  # The coarsest level's brightness.
     assert canvas().min() > 0.99 and canvas().max() <= 1
+
+
+def test_the_canvas_starts_and_moves_dark_images_as_it_does_bright_ones():
+    bright = 0.1 + 0.1 * torch.rand(2, 3, 8, 8)
+    for pixels in (bright, bright / 30):
+        canvas = Smooth(pixels)
+        torch.testing.assert_close(canvas(), pixels)
+        canvas.residuals[0].data[:, 0] = 0.1
+        assert 1.04 < (canvas() / pixels).mean() < 1.07
+
+
+def test_an_ensemble_shares_one_pool_and_a_huge_pool_is_refused(refused, config, data):
+    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
+    assert len(Objective(group_of([teacher] * 2, probing(), real=data / "train")).modules_with_state) == 1
+    assert "256" in refused("run", "--config", config, *sets(PROBE | {"recover.options.students": 10**6}))
 
 
 def test_a_group_has_all_the_images_of_a_few_classes():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image, features
 from support import (
     CLASSES,
+    ROOT,
     contents,
     cpu_runtime,
     group_of,
@@ -35,6 +36,7 @@ from redistill.methods.starts import patches, select_patches
 from redistill.models.registry import build_model
 from redistill.models.statistics import Moments, Observed
 from redistill.models.stem import speed_up_stem
+from redistill.recipe.loading import load_recipe
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Recover
 from redistill.runtime.context import random_state
@@ -216,6 +218,21 @@ def test_selection_keeps_each_images_easiest_crop_and_tiles_the_best(finished, d
     second = patches(group)[0]
     quarters = [second[:, top : top + 8, left : left + 8] for top in (0, 8) for left in (0, 8)]
     torch.testing.assert_close(torch.stack(quarters), real.cut(chosen[4:8], 8))
+
+
+def test_selection_scores_among_the_chosen_classes_and_a_stored_run_among_all(data):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
+    for among, columns in (("chosen", [0, 2]), ("all", [0, 1, 2])):
+        settings = Recover(classes=(2, 0), tiles=1, candidate_crops=1, score_among=among)
+        context = group_of([model], settings, (0, 2), real=data / "train").context
+        losses = -model(context.real.cut(select_patches(context, 2), 16))[:, columns].log_softmax(1)[:, -1]
+        assert (losses.diff() > -1e-5).all()
+    assert load_recipe(None, ROOT / "tests/samples/v2/run").recover.score_among == "all"
+
+
+def test_a_missing_teacher_is_blamed_on_the_part_that_needs_it(refused, config):
+    changes = {"teacher.model": "none", "train.labels": "hard", "recover.method": "random", "recover.start": "herding"}
+    assert "part herding needs a teacher" in refused("run", "--config", config, *sets(changes))
 
 
 def test_each_preset_makes_images_of_its_own_that_the_teacher_knows(cli, config, finished, tmp_path):

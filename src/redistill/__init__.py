@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # To a type checker, `as` marks a name as public.
     from redistill.training.losses import register_student_loss as register_student_loss
     from redistill.upstream.dataset import ImageFolder_FKD_MIX as ImageFolder_FKD_MIX
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "BatchRepetitionSampler": "batches.planner",

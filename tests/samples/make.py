@@ -45,10 +45,18 @@ def main():
         {f"{codec}/{name}": values for codec in codecs for name, values in replayed("run/images", codec).items()},
         "expected.safetensors",
     )
+    of_experts = {"recover.method": "best", "recover.format": "float", "train.labels": "hard", "experts.snapshots": 2}
+    with_experts = ["run", "--config", "made-with.yaml", *sets(of_experts), "--run-dir"]
+    cli([*with_experts, "with-experts"])
+    advance, Monitor.advance = Monitor.advance, faults.advance_with_fault("recover:3:SIGTERM")
+    cli([*with_experts, "stopped-in-recover"])
+    Monitor.advance = advance
     Monitor.advance = faults.advance_with_fault("train:2:SIGTERM")
     cli(["train", "--run-dir", "run", "--set", "train.dir=stopped"])
-    for logs in ("run/tensorboard", "run/metrics"):
+    for logs in [*Path().glob("*/tensorboard"), *Path().glob("*/metrics")]:
         shutil.rmtree(logs)
+    for picture in Path().glob("*/*contact-sheet*"):
+        picture.unlink()
     for lock in Path().rglob(".lock*"):
         lock.unlink()
 

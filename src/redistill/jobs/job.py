@@ -44,8 +44,8 @@ class Products:
     def require_teacher(self, recipe: Recipe) -> TeacherInfo:
         if self.teacher is None and recipe.teacher.model == NO_TEACHER:
             raise RedistillError(
-                f"teacher.model is {NO_TEACHER}, but recover.method {recipe.recover.method} with train.labels "
-                f"{recipe.train.labels} needs a teacher. Name one, or choose hard labels and a method that needs none."
+                f"teacher.model is {NO_TEACHER}, but train.labels {recipe.train.labels} needs a teacher. "
+                "Name one, or set train.labels=hard."
             )
         if self.teacher is None:
             raise _missing(recipe, "squeeze", "teacher", "`redistill run`")

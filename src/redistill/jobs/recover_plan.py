@@ -24,7 +24,7 @@ from redistill.models.info import ModelInfo, Preprocessing
 from redistill.models.registry import model_code, takes_size
 from redistill.recipe.loading import changed
 from redistill.recipe.parts import checked_options
-from redistill.recipe.schema import Recipe, Recover
+from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
 from redistill.recipe.stored import IMAGE_LABELS, STORED
 from redistill.runtime.console import notice
 from redistill.sources.decode import require_encoder
@@ -41,6 +41,13 @@ _MOST_IMAGES = 2_000_000
 
 def teacher_and_model_info(recipe: Recipe, inputs: Products) -> tuple[TeacherInfo | None, ModelInfo]:
     """With no teacher, the images take the size and normalisation that the student would find in the real ones."""
+    needy = [part for part in chosen_parts(recipe.recover) if part.needs(recipe.recover, 224).teacher]
+    if needy and recipe.teacher.model == NO_TEACHER:
+        advice = " If yours does not, register it with teacher=False." if needy[0].code else ""
+        raise RedistillError(
+            f"teacher.model is {NO_TEACHER}, but recover's part {needy[0].name} needs a teacher. Name one, or choose "
+            f"a method that needs none, such as best.{advice}"
+        )
     if needs_teacher(recipe):
         teacher = inputs.require_teacher(recipe)
         return teacher, teacher.model_info
@@ -76,9 +83,12 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
     models, flops = teacher.try_out() if teacher else ([], [0.0])
     example = example_for(model_info.preprocessing)
     if any(part.batchnorm for part in needs) and not all(find_norms(frozen(model), example) for model in models):
+        remedy = "The methods best, rded and random need none."
+        if inputs.split.listed_train is None:
+            remedy = "Choose a teacher that has it, or give real images as data.train and another method."
         raise RedistillError(
             f"recover.method {settings.method} matches BatchNorm statistics, but the teacher ({model_info.model}) "
-            "has no BatchNorm. The methods best, rded and random need none."
+            f"has no BatchNorm. {remedy}"
         )
     real_passes = (
         _check_real_images(recipe, inputs, model_info, made, needs) if any(n.real_images for n in needs) else 0

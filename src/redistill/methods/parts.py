@@ -72,14 +72,15 @@ class Canvas(nn.Module):
 
 
 class Objective(nn.Module):
-    """`recover.loss`, made once for each teacher. The steps take the teachers in turn."""
+    """`recover.loss`, made for each teacher in turn, or only once if a teacher sees just a share of the views."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
         settings, part = group.settings, LOSSES[group.settings.loss]
         self._group, self._name = group, f"recover.loss {part.name}"
         self._losses: list[Callable[[torch.Tensor], Any]] = []
-        for number in range(max(1, len(group.context.teachers))):
+        for_each_teacher = part.needs(settings, group.shape[-1]).teacher_share == 1
+        for number in range(max(1, len(group.context.teachers)) if for_each_teacher else 1):
             group.reseed("loss")
             self._losses.append(part.with_options(settings.options, "recover")(group.with_teacher(number)))
             if not callable(self._losses[-1]):

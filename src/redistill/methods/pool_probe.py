@@ -150,7 +150,8 @@ class PoolProbe(nn.Module):
 
     def _teachers_loss(self, views: torch.Tensor) -> torch.Tensor:
         rows = to_device(torch.randperm(len(views))[: math.ceil(len(views) * _SHARE_FOR_THE_TEACHER)], views.device)
-        return F.cross_entropy(self._group.teacher(views[rows]).logits, self._group.targets[rows])
+        teachers = self._group.context.teachers  # Those of an ensemble take turns.
+        return F.cross_entropy(teachers[self._steps % len(teachers)](views[rows]).logits, self._group.targets[rows])
 
     def _features(self, student: Any, images: torch.Tensor) -> torch.Tensor:
         with self._group.context.runtime.without_fp16().autocast():

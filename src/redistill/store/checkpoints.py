@@ -14,7 +14,7 @@ from redistill.store.files import in_background, load_checked, pack_checked, wri
 from redistill.store.manifest import VERSION
 
 _EXTRA_STATE = "_extra_state"  # How torch ends the key of what a module's `get_extra_state` gives.
-_FORMAT_2_NAMES = {"recover/": "algorithm/canvas.module.", "loss/": "algorithm/objective.modules_with_state."}
+_FORMAT_2_NAMES = {"recover": "canvas.module", "loss": "objective.modules_with_state"}
 
 
 class Checkpoint(NamedTuple):
@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
     """The loss scaler's state in formats 1 and 2."""
 
     def restore(self, state: Mapping[str, Any], device: torch.device) -> None:
-        tensors = {_renamed(key): value for key, value in self.tensors.items()}
+        tensors = _of_format_2(self.tensors, state["algorithm"]) if "algorithm" in state else self.tensors
         for name, part in state.items():
             saved = {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
             if isinstance(part, nn.Module):
@@ -38,8 +38,16 @@ class Checkpoint(NamedTuple):
                 part.load_state_dict(self.scaler)
 
 
-def _renamed(key: str) -> str:
-    return next((new + key.removeprefix(old) for old, new in _FORMAT_2_NAMES.items() if key.startswith(old)), key)
+def _of_format_2(tensors: dict[str, torch.Tensor], algorithm: nn.Module) -> dict[str, torch.Tensor]:
+    """Recover's tensors under today's names. A loss that was made for each teacher may now be made only once."""
+    modules, found = dict(algorithm.named_modules()), {}
+    for key, value in tensors.items():
+        old, _, rest = key.partition("/")
+        if old not in _FORMAT_2_NAMES:
+            found[key] = value
+        elif (name := f"{_FORMAT_2_NAMES[old]}.{rest}").rpartition(".")[0] in modules:
+            found[f"algorithm/{name}"] = value
+    return found
 
 
 def _load_optimizer_of_format_2(optimizer: torch.optim.Optimizer, saved: dict[str, torch.Tensor]) -> None:
@@ -47,6 +55,8 @@ def _load_optimizer_of_format_2(optimizer: torch.optim.Optimizer, saved: dict[st
     state: dict[int, dict[str, torch.Tensor]] = {}
     for key, value in saved.items():
         number, name = key.split("/")
+        if int(number) >= len(parameters):  # The labels of a loss that is now made only once.
+            continue
         # A fused optimiser walks memory in order, so its state needs the layout of its parameter.
         laid_out = torch.empty_like(parameters[int(number)]).copy_(value) if name != "step" else value
         state.setdefault(int(number), {})[name] = laid_out

@@ -13,7 +13,7 @@ from redistill.recipe.stored import FORMAT_1_DEFAULTS, UNLISTED, upgraded
 from redistill.store.files import digest, digest_of_file, digest_of_json, write_whole
 
 FORMAT = "redistill"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 
 REAL_IMAGES = "real images"
