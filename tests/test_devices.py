@@ -127,6 +127,7 @@ def test_a_training_step_never_waits_for_the_gpu(finished, store):
 )
 def test_a_whole_run_on_the_gpu_has_the_cpus_losses(cli, config, finished, tmp_path, changes):
     shared = {"squeeze.dir": finished / "teacher", "recover.method": changes.get("recover.method", "sre2l")}
+    shared |= {"experts.runs": 1, "experts.epochs": 2, "experts.snapshots": 3, "recover.iterations": 1}
     redistill.run(config, "cpu", shared)
     redistill.run(config, "gpu", shared | {"runtime.device": "cuda"} | changes)
     for stage in ("recover", "train"):

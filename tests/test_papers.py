@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import PLAIN, group_of, make_images, pixels_of
 from test_plugins import registries_as_they_were  # noqa: F401 (a fixture)
+from torch import nn
 from torch.func import functional_call
 
 import redistill
@@ -107,6 +108,25 @@ def test_mtt_keeps_no_activations_of_its_unrolled_steps(real):
             peaks.append(meter.peak_of(lambda: stage.step(0)))  # noqa: B023
     views, weights = 6 * 3 * 16 * 16 * 4, 323 * 4
     assert (peaks[1] - peaks[0]) / 10 < 2.1 * views + weights  # One step's activations are twice that.
+
+
+@pytest.mark.parametrize("method", ["dsa", "mtt"])
+def test_second_derivatives_pass_through_attention_and_a_lone_image_through_batchnorm(real, method, monkeypatch):
+    @redistill.register_model("attentive")
+    def attentive(num_classes):
+        layers = [nn.Conv2d(3, 8, 8, 8), nn.Flatten(2), nn.TransformerEncoderLayer(4, 1, 8, 0, batch_first=True)]
+        return nn.Sequential(*layers, nn.Flatten(), nn.BatchNorm1d(32), nn.Linear(32, num_classes))
+
+    monkeypatch.setattr("redistill.methods.dsa._NETWORK_BATCH", 5)
+    options = {"batch_size": 5, "unroll": 2} if method == "mtt" else {"network_epochs": 1}
+    stage, start, *_ = begun(method, real, "attentive", **options)
+    assert stage.step(0)["loss"].isfinite() and not stage.result().images.equal(start)
+
+
+def test_mtt_refuses_experts_that_do_not_move(data):
+    changes = {"data.train": data / "train", "data.whiten": "none", "experts.runs": 1, "experts.epochs": 1}
+    with pytest.raises(redistill.RedistillError, match=r"Raise experts\.epochs"):
+        redistill.run("cifar10-mtt", "run", changes | {"train.model": "no-batchnorm"})
 
 
 def test_dance(real):

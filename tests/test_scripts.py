@@ -53,6 +53,7 @@ def test_gpu_check_installs_nothing_and_goes_on_past_a_failure(script):
     outcomes = [line[4 : line.index(" (")] for line in results.splitlines() if line.startswith("###")]
     assert outcomes == [
         "quickstart: passed",
+        "best: passed",
         "kernel: failed",
         "tests: passed",
         "speed: passed",
@@ -64,11 +65,13 @@ def test_gpu_check_installs_nothing_and_goes_on_past_a_failure(script):
 
 def test_gpu_check_names_what_it_had_no_time_or_no_pytest_for(script):
     status, printed = script("gpu-check.sh", f"{GPU} *hypothesis*) exit 1;;", "out", CALL_SECONDS="0")
-    assert status == 1 and "tests: skipped" in printed and printed.endswith("out quickstart speed speed-compiled\n")
+    assert (
+        status == 1 and "tests: skipped" in printed and printed.endswith("out quickstart best speed speed-compiled\n")
+    )
     status, printed = script("gpu-check.sh", GPU, "out", "speed")
     assert status == 0 and printed.count("###") == 1 and "speed: passed" in Path("out/results.md").read_text()
 
 
 def test_gpu_check_rehearses_on_a_cpu_and_passes_no_gpu_test_there(script):
     status, printed = script("gpu-check.sh", '*cuda.is_available*) echo "NO GPU: none";;', "out")
-    assert status == 0 and printed.count("since it needs a GPU") == 2 and printed.count(": passed") == 3
+    assert status == 0 and printed.count("since it needs a GPU") == 2 and printed.count(": passed") == 4

@@ -72,7 +72,8 @@ class Driver:
     def _log(self, last: Scalars, checked: State) -> None:
         """Tensors are averaged over the ranks, and the steps since the last log. Plain numbers are the last step's."""
         modules = [part for part in checked.values() if isinstance(part, nn.Module)]
-        flaws = [~tensor.isfinite().all() for module in modules for tensor in floats_of(module)]
+        # NaN fails this test, as does infinity. Minus infinity passes, since an attention mask may hold it.
+        flaws = [~(tensor < math.inf).all() for module in modules for tensor in floats_of(module)]
         means = [torch.stack(values).mean() for values in self._unlogged.values()]
         ranks, device = self._runtime.ranks, self._runtime.device
         totals = []

@@ -105,9 +105,9 @@ class ExpertsJob(Job):
 
 def _augmentation(recipe: Recipe) -> Chosen:
     name, student, mirror = recipe.experts.augmentation, recipe.student, bool(recipe.data.mirror)
-    if name != "auto":
+    if name not in ("student", "auto"):
         return name, {}, mirror
-    if student.augmentation == recipe.experts.crop == "none":
+    if (name, student.augmentation) == ("auto", "none"):
         return "crop", {}, mirror
     return student.augmentation, {} if student.options == "auto" else student.options, mirror
 

@@ -71,11 +71,10 @@ def imported_file(recipe: Recipe, images: ImagesInfo) -> Path | None:
     return None if is_recovers and recipe.train.original == "auto" else original_file(recipe)
 
 
-def pack_original(values: torch.Tensor, space: Space, images: FolderSource, names: list[str]) -> bytes:
-    """`values`: what networks see of the saved `images`, in the order of `names`."""
-    row_of = {name: row for row, name in enumerate(names)}
+def pack_original(by_name: State, space: Space, images: FolderSource) -> bytes:
+    """`by_name`: what networks see of each of the saved `images`."""
     names = [images.names[at] for at in images.positions.tolist()]
-    values = values[[row_of[name] for name in names]]
+    values = torch.stack([by_name[name] for name in names])
     digests = [pixel_digest(pixels) for pixels in images.read(np.arange(len(images)), 3)]
     tensors = {"images": values, "mean": space.mean.flatten().cpu(), "std": space.std.flatten().cpu()}
     if space.zca:

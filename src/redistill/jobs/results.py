@@ -32,7 +32,7 @@ from redistill.store.output import Output
 
 # Until the ranks meet, a group's other results wait in a checkpoint. Labels are under their image's name, and no such
 # name begins with a dot.
-_VALUES, _RATE, _STORED = ".values", ".student_lr", ".stored/"
+_VALUES, _RATE, _STORED = ".values/", ".student_lr", ".stored/"
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Results:
         if made.student_lr is not None:
             others[_RATE] = torch.as_tensor(made.student_lr, dtype=torch.float64).reshape(())
         if self.recipe.keeps_values:
-            others[_VALUES] = values if settings.format == "float" else space.from_pixels(levels / 255)
+            kept = values if settings.format == "float" else space.from_pixels(levels / 255)
+            others |= {f"{_VALUES}{name}": image for name, image in zip(names, kept, strict=True)}
         if others:
             tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in others.items()}
             write_checkpoint(self._waiting(keys[0]), Checkpoint(0, tensors, {}))
@@ -101,8 +102,13 @@ class Results:
         if rates := [part[_RATE].item() for part in waiting.values() if _RATE in part]:
             details["student_lr"] = statistics.fmean(rates)
         if self.recipe.keeps_values:
-            values = torch.cat([part[_VALUES] for part in waiting.values()])
-            files[ORIGINAL] = output.write(ORIGINAL, pack_original(values, space, self._images(names), names))
+            values = {
+                name.removeprefix(_VALUES): v
+                for part in waiting.values()
+                for name, v in part.items()
+                if name.startswith(_VALUES)
+            }
+            files[ORIGINAL] = output.write(ORIGINAL, pack_original(values, space, self._images(names)))
         stored = {
             (f"{group}/" if len(groups) > 1 else "") + name.removeprefix(_STORED): tensor
             for group, part in waiting.items()

@@ -1,9 +1,10 @@
 """`best`: images whose features are those of their class on average, at every point of an expert's training.
 
-An *expert* is a copy of the student that was trained on the real images. A *draw* is one half-trained expert, with
-features f. For each draw, a bank keeps μ, each class's mean feature of augmented real images, and m, the mean over all
-classes. Each step takes the next draw, and a random half of each class's images. Adam, with betas (0.5, 0.9) and a rate
-that falls to zero along a cosine, moves the images against
+The images start as random real ones, each shrunk to a tile: four tiles are saved as one image. An *expert* is a copy of
+the student that was trained for a few epochs on the real images. A *draw* is one partly trained state of it, and f is
+the input of its last linear layer. For each draw, a bank keeps μ, each class's mean f of augmented real images, and m,
+the mean over all classes. Each step takes the next draw, and a random half of each class's images, or at least four.
+Adam, with betas (0.5, 0.9) and a rate that falls to zero along a cosine, moves the images to minimise
 
     Σ over the classes of ‖mean f(augmented images) − μ‖²  /  Σ over the classes of ‖μ − m‖²
     + cross_entropy × the trained expert's cross-entropy on a random quarter of the images, augmented
@@ -50,9 +51,10 @@ class Best(nn.Module):
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
         self.experts = [list(run) for run in group.experts]
         self.trained = [group.expert(run[-1]) for run in self.experts]
-        self.half_trained = [group.expert(self.experts[0][0])]  # In a list, since a checkpoint need not hold it.
+        self.partly_trained = [group.expert(self.experts[0][0])]  # A list keeps it out of `state_dict`.
 
-        classes = [group.real_classes[at] for at in torch.randperm(len(group.real_classes))[:_IMAGES_OF_ALL_CLASSES]]
+        known = torch.tensor(group.real_classes)
+        classes = known[torch.randperm(len(known))[:_IMAGES_OF_ALL_CLASSES]].tolist()
         self.of_all_classes = torch.cat([self.real(index, _IMAGES_OF_ALL_CLASSES // len(classes)) for index in classes])
         steps = group.settings.iterations
         self.draws = math.ceil(steps / _STEPS_A_DRAW) if draws == "auto" else min(draws, steps)
@@ -68,12 +70,15 @@ class Best(nn.Module):
         wanted, centre = self.bank[draw, :-1], self.bank[draw, -1]
 
         images = group.by_class(group.from_pixels(self.canvas()))
-        views = self.augmented(self.some(images, 2), draw)
+        views = self.augmented(self.random_subset(images, one_in=2), draw)
         features = [group.embed(network, part).features for part in group.in_parts(views)]
         means = torch.cat(features).unflatten(0, (len(wanted), -1)).mean(1)
         distance = (means - wanted).square().sum() / ((wanted - centre).square().sum() + 1e-12)
 
-        views, expert = self.augmented(self.some(images, 4)), self.trained[group.step % len(self.trained)]
+        views, expert = (
+            self.augmented(self.random_subset(images, one_in=4)),
+            self.trained[group.step % len(self.trained)],
+        )
         targets = group.by_class(group.targets)[:, : len(views) // len(wanted)].flatten()
         entropy = F.cross_entropy(torch.cat([expert(part) for part in group.in_parts(views)]), targets)
 
@@ -86,8 +91,8 @@ class Best(nn.Module):
         return {"loss": loss, "distance": distance, "cross_entropy": entropy, "lr": lr}
 
     def network_of(self, draw: int) -> nn.Module:
-        """A point between an expert's first and last weights. BatchNorm's statistics hold only at its snapshots."""
-        (network,), run, share = self.half_trained, self.experts[draw % len(self.experts)], (draw + 1) * _GOLDEN % 1
+        """Between an expert's first and last weights, or a snapshot, as BatchNorm's statistics cannot be mixed."""
+        (network,), run, share = self.partly_trained, self.experts[draw % len(self.experts)], (draw + 1) * _GOLDEN % 1
         if has_batchnorm(network):
             network.load_state_dict(run[math.ceil(share * (len(run) - 1))])
         else:
@@ -107,7 +112,7 @@ class Best(nn.Module):
         return self.group.augment(images, seed=draw)
 
     @staticmethod
-    def some(images: torch.Tensor, one_in: int) -> torch.Tensor:
+    def random_subset(images: torch.Tensor, one_in: int) -> torch.Tensor:
         """From [classes, images of a class, …], a random share of each class, and at least four, class after class."""
         rows = torch.randperm(images.shape[1], device=images.device)[: max(4, images.shape[1] // one_in)]
         return images[:, rows].flatten(0, 1)

@@ -1,12 +1,12 @@
 """DANCE: dual-view distribution alignment (Zhang et al., 2024).
 
 Each step picks an expert, and a network at a uniform point between its first and last weights, with features f. SGD
-then moves the pixels, from 0 to 1, once for each class against
+then moves the pixels, from 0 to 1, once for each class, to minimise
 
     ‖mean f(real) − mean f(synthetic)‖²
 
-and once more for each class against the trained expert's cross-entropy. Each of those updates has one augmentation for
-all its images: a colour change, a shift and a cutout.
+and once more for each class, to minimise the trained expert's cross-entropy. Each of those updates has one
+augmentation for all its images: a colour change, a shift and a cutout.
 """
 
 import torch
@@ -19,7 +19,7 @@ from redistill.recipe.types import Auto, Count, Positive
 
 @register_algorithm("dance", experts=True, real_images=True, teacher=False)
 class Dance(nn.Module):
-    """An `lr` of auto is the paper's for small images, 0.01 × IPC. At 128 px it takes ten times that."""
+    """An `lr` of auto is the paper's for small images, 0.01 × IPC. For 128 px, set ten times that."""
 
     def __init__(
         self, group: Group, start: torch.Tensor, lr: Positive | Auto = "auto", real_images: Count = 128

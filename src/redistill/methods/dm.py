@@ -1,7 +1,7 @@
 """DM: distribution matching (Zhao and Bilen, 2023).
 
 At each step, a new untrained network gives features f. Each class's real and synthetic images get one and the same
-augmentation, and SGD moves the synthetic ones against
+augmentation, and SGD moves the synthetic ones to minimise
 
     Σ over the classes of  ‖mean f(real) − mean f(synthetic)‖²
 """

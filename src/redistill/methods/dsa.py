@@ -1,7 +1,7 @@
 """DSA: gradient matching under differentiable siamese augmentation (Zhao and Bilen, 2021).
 
 For each class, real and synthetic images get one and the same augmentation, and g is the gradient of a network's
-cross-entropy on them. SGD moves the synthetic images against
+cross-entropy on them. SGD moves the synthetic images to minimise
 
     Σ over the classes, and over each output unit of each convolution and linear layer, of  1 − cos(g real, g synthetic)
 
@@ -11,11 +11,13 @@ Then the network trains on the synthetic images for `network_epochs`. After `lif
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from redistill.methods.group import Group
 from redistill.methods.registry import Distilled, register_algorithm
+from redistill.models.frozen import use_batch_statistics
 from redistill.recipe.types import Auto, Count, Positive
+from redistill.training.learner import has_batchnorm
 
 _NETWORK_LR = 0.01
 _NETWORK_BATCH = 256
@@ -44,6 +46,7 @@ class GradientMatching(nn.Module):
         self.optimizer = torch.optim.SGD([self.images], lr, momentum=0.5)
         self.network = group.network()
 
+    @sdpa_kernel(SDPBackend.MATH)  # Fused attention has no second derivative.
     def step(self) -> dict[str, torch.Tensor]:
         group = self.group
         if group.step % self.lifetime == 0:
@@ -74,7 +77,7 @@ class GradientMatching(nn.Module):
     @torch.no_grad()
     def fix_batchnorm(self) -> None:
         """One class's few images have no usable statistics, so those come from real images of all classes."""
-        if any(isinstance(module, _BatchNorm) for module in self.network.modules()):
+        if has_batchnorm(self.network):
             self.network.train()(torch.cat([self.group.real(c, _IMAGES_FOR_BATCHNORM) for c in self.group.classes]))
         self.network.eval()
 
@@ -82,6 +85,7 @@ class GradientMatching(nn.Module):
         optimizer = torch.optim.SGD(self.network.train().parameters(), _NETWORK_LR)
         for _ in range(self.network_epochs):
             for rows in torch.randperm(len(self.images), device=self.group.device).split(_NETWORK_BATCH):
+                use_batch_statistics(self.network, len(rows) > 1)  # One image has no statistics of its own.
                 views = self.group.augment(self.images.detach()[rows])
                 F.cross_entropy(self.network(views), self.group.targets[rows]).backward()
                 optimizer.step()

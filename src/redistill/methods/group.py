@@ -88,7 +88,7 @@ class Group:
         other._teacher_number = number
         return other
 
-    def with_those_together(self) -> list["Group"]:
+    def groups_in_this_pass(self) -> list["Group"]:
         return [one.with_teacher(self._teacher_number) for one in self.together]
 
     def with_each_teacher(self) -> list[Self]:

@@ -1,7 +1,7 @@
 """MTT: matching training trajectories (Cazenavette et al., 2022).
 
 A student starts at an expert's snapshot θ₀, and takes `unroll` steps of plain SGD on augmented synthetic images, at a
-learnt rate, to θ. With θ* the expert's snapshot `span` later, SGD moves the images and that rate against
+learnt rate, to θ. With θ* the expert's snapshot `span` later, SGD moves the images and that rate to minimise
 
     ‖θ − θ*‖² / ‖θ₀ − θ*‖²
 
@@ -15,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from redistill.errors import RedistillError
 from redistill.methods.group import Group
 from redistill.methods.registry import Distilled, register_algorithm
+from redistill.models.frozen import use_batch_statistics
 from redistill.recipe.types import Count, Positive, Weight
 
 
@@ -43,11 +45,20 @@ class TrajectoryMatching(nn.Module):
         self.starts = min(starts, len(group.experts[0]) - span)
         if self.starts < 1:
             raise RedistillError(f"recover.options.span is {span}, so experts.snapshots must be more than that")
+        run = [
+            torch.cat([weight.flatten().float() for weight in snapshot.values()])
+            for snapshot in group.experts[0][: self.starts + span]
+        ]
+        if any(one.equal(later) for one, later in zip(run, run[span:], strict=False)):
+            raise RedistillError(
+                "an expert does not move between its snapshots. Raise experts.epochs, or lower experts.snapshots."
+            )
         self.images = nn.Parameter(start)
         self.student_lr = nn.Parameter(start.new_tensor(student_lr))
         rates = [{"params": [self.images], "lr": lr}, {"params": [self.student_lr], "lr": lr_of_student_lr}]
         self.optimizer = torch.optim.SGD(rates, momentum=0.5)
 
+    @sdpa_kernel(SDPBackend.MATH)  # Fused attention has no second derivative.
     def step(self) -> dict[str, torch.Tensor]:
         group, network = self.group, self.group.network().train()
         shapes = {name: weight.shape for name, weight in network.named_parameters()}
@@ -61,6 +72,7 @@ class TrajectoryMatching(nn.Module):
             """The change of the weights in one step of the student."""
             parts = weights.requires_grad_().split([shape.numel() for shape in shapes.values()])
             named = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+            use_batch_statistics(network, len(rows) > 1)  # One image has no statistics of its own.
             loss = F.cross_entropy(functional_call(network, named, views), group.targets[rows])
             return -self.student_lr * torch.autograd.grad(loss, weights, create_graph=again)[0]
 

@@ -2,12 +2,15 @@
 
 The images start as N(0, 1) noise in normalised space. At each step, the frozen teacher sees the group under one random
 resized crop, flip and roll, the same for all its images. Adam, with betas (0.5, 0.9) and a rate that falls to zero
-along a cosine, moves the pixels against
+along a cosine, moves the pixels to minimise
 
     cross_entropy(teacher(views), classes) + r_bn · Σ_layers w · (‖mean − running mean‖₂ + ‖var − running var‖₂)
 
 over the input of every BatchNorm, where w is 10 for the first layer and else 1. Then the pixels are clamped. The
 paper's r_bn is 0.01. With `auto`, r_bn is 2 / Σ w, and the two norms are divided by ‖running std‖₂ and ‖running var‖₂.
+
+On ImageNet, the paper takes 4,000 steps at a rate of 0.25, with 100 classes together, crops of 0.08 to 1 of the area,
+and rolls of 0 to 32 px. Our default r_bn is `auto`.
 
 Other methods keep this loop, and change its start, canvas (what is optimised), views or loss: see `recipe/presets.py`.
 """
@@ -31,7 +34,7 @@ from redistill.recipe.schema import Recover
 
 _AUTO_WEIGHT = 2.0
 AUTO_FORMULA = f"{_AUTO_WEIGHT:g} × standardised distance"
-"""What `r_bn: auto` means. It is one of the images' inputs, so it must change whenever the formula does."""
+"""What `r_bn: auto` means. It is stored with the images, to tell stale ones, so change it with the formula."""
 
 
 def _loop_needs(settings: Recover, image_size: int) -> Needs:
@@ -44,7 +47,7 @@ def _loop_needs(settings: Recover, image_size: int) -> Needs:
 
 @register_algorithm("default", needs=_loop_needs)
 class Descent(nn.Module):
-    """One Adam moves a canvas against a loss of its views. FADRM takes several rounds, each at a size of its own."""
+    """One Adam moves a canvas to minimise a loss of its views. FADRM takes several rounds, each at its own size."""
 
     def __init__(self, group: Group, start: torch.Tensor) -> None:
         super().__init__()
@@ -52,8 +55,8 @@ class Descent(nn.Module):
         self.objective = Objective(group)  # The loss, with the teacher inside it.
         self.scaler = group.loss_scaler()  # It does nothing unless the precision is fp16.
         self.rounds = {steps.start: size for size, steps in schedules.rounds(group.settings, start.shape[-1])}
-        last_begun = max(first for first in self.rounds if first < max(1, group.first_step))
-        self.begin_round(resized(start, self.rounds[last_begun]))
+        current_round = max(first for first in self.rounds if first < max(1, group.first_step))
+        self.begin_round(resized(start, self.rounds[current_round]))
 
     def begin_round(self, images: torch.Tensor) -> None:
         self.canvas = Canvas(images, self.group)
@@ -96,7 +99,7 @@ def _loss_needs(settings: Recover, image_size: int) -> Needs:
 
 @register_loss("inversion", needs=_loss_needs)
 def inversion(group: Group) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
-    teacher, settings, groups = group.teacher, group.settings, group.with_those_together()
+    teacher, settings, groups = group.teacher, group.settings, group.groups_in_this_pass()
     terms = teacher.compiled(inversion_terms)
     if len(groups) == 1:
         wanted = _wanted(group)
@@ -105,7 +108,7 @@ def inversion(group: Group) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]
     targets, wanted = torch.stack([one.targets for one in groups]), Moments.stacked([_wanted(one) for one in groups])
 
     def of_all_groups(views: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Each group gets the gradient that it would alone. The logged value is their mean."""
+        """The value is the groups' mean, and the gradient that of their sum, so each moves as it would alone."""
         by_group = terms(views, targets, wanted, teacher, settings)
         return {name: each.mean().detach() + (each - each.detach()).sum() for name, each in by_group.items()}
 
@@ -155,7 +158,7 @@ def standardised_distance(seen: Moments, wanted: Moments, first_weight: float) -
     """The weighted mean over layers of ‖mean − wanted‖₂ / ‖wanted std‖₂ + ‖variance − wanted‖₂ / ‖wanted variance‖₂.
 
     Scaling a convolution changes nothing after its BatchNorm, and it changes nothing here. Channels keep the weights
-    that SRe2L gives them: with a unit for each channel, the nearly dead ones take over and the images turn grey.
+    that SRe2L gives them: were each normalised alone, the nearly dead ones would turn the images grey.
     """
     layers = []
     for mean, variance, wanted_mean, wanted_variance in zip(*seen, *wanted, strict=True):

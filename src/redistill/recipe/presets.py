@@ -37,7 +37,7 @@ def register_method(name: str, **recover_keys: Any) -> None:
 _BUILT_IN: set[str] = set()
 _OF_BEST = {"runs": 1, "optimizer": "muon", "lr": 0.006, "momentum": 0.85, "weight_decay": 0.1, "schedule": "linear"}
 # Their augmentation crops. It also blurs a little, so that they learn no texture that is too fine for a tile to hold.
-_OF_BEST |= {"warmup_epochs": 0, "crop": "none", "flip": False}
+_OF_BEST |= {"warmup_epochs": 0, "crop": "none", "flip": False, "augmentation": "auto"}
 _PLAIN_SGD = {"optimizer": "sgd", "lr": 0.01, "warmup_epochs": 0, "crop": "none", "flip": False, "balance": False}
 # The paper's experts train for 50 epochs at a constant rate, but no step looks past the 21st.
 _OF_MTT = _PLAIN_SGD | {"runs": 100, "epochs": 21, "snapshots": 22, "batch_size": 256, "augmentation": "dsa"}

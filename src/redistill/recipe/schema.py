@@ -258,9 +258,9 @@ class Experts(Supervised):
     """How many experts are trained, each from first weights of its own."""
     snapshots: Annotated[int, Field(ge=2, le=1000)] = 11
     """The weights that are kept of each run, evenly spaced from its first to its last."""
-    augmentation: PartName = "auto"
-    """What changes a view after its crop, as `train.augmentation` does. auto is `recover.student`'s, or `crop` if
-    both that and `experts.crop` are none."""
+    augmentation: PartName = "student"
+    """What changes a view after its crop, as `train.augmentation` does. `student` is `recover.student`'s. So is `auto`,
+    but for a student with none it is `crop`."""
 
 
 class Student(Section):

@@ -1,7 +1,7 @@
 """Recover: make a few images for each class, from which a student learns what it would from all the real ones.
 
 One *group* of images is made at a time: a few classes, with some or all of their images. `recover.start` gives the
-group's first images. `recover.algorithm` then owns the step: it holds what is optimised, and its own optimisers.
+group's first images. `recover.algorithm` then performs each update, with its own parameters and optimisers.
 Each algorithm is one file of `methods/`, and the default is SRe2L's, in `methods/sre2l.py`.
 """
 

@@ -102,7 +102,7 @@ experts:
   seed: null
   runs: 2
   snapshots: 11
-  augmentation: auto
+  augmentation: student
 recover:
   seed: null
   method: sre2l

@@ -104,7 +104,7 @@ experts:
   seed: null
   runs: 2
   snapshots: 11
-  augmentation: auto
+  augmentation: student
 recover:
   dir: run/images
   seed: null
