@@ -22,8 +22,9 @@ RDED_STUDENT = (
     "train.slowdown=2"
 )
 RESNET = "train.model=resnet18 train.optimizer=adamw train.lr=0.002 train.dir=OUT/resnet-student"
+BEST = "--set recover.method=best recover.iterations=1000 recover.dir=OUT/best train.dir=OUT/best-student"
 SHORT = "compare --no-random --seeds 1 --set recover.iterations=300 train.image_size=32"
-PART = f"{SHORT} recover.method=probe recover.options.student_size=32 recover.options.teacher_weight=0"
+PART = f"{SHORT} recover.method=best recover.options.student_size=32 recover.options.teacher_weight=0"
 
 
 class Benchmark(NamedTuple):
@@ -39,8 +40,8 @@ PHOTOS = Benchmark(
     "val",
     {
         "hard": "evaluate --labels hard",
-        "soft": "evaluate --labels image,view",
-        "probe": "compare --no-random --set recover.method=probe recover.iterations=1000",
+        "best": f"evaluate --labels hard {BEST}",
+        "soft": f"evaluate --labels image,view {BEST}",
         "resnet": f"evaluate --labels hard --set {RESNET}",
     },
 )
@@ -48,7 +49,7 @@ BENCHMARKS = {
     "imagenette": PHOTOS,
     "imagewoof": PHOTOS,
     "cifar100-fast": Benchmark("cifar100-fast", "test", {"all": "evaluate"}),
-    "cifar10-idc": Benchmark("cifar10-idc", "test", {"best": "compare"}),
+    "cifar10-idc": Benchmark("cifar10-idc", "test", {"bank": "compare --seeds 1"}),
     "parts": Benchmark(
         "imagenette-fast",
         None,

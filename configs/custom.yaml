@@ -8,7 +8,7 @@ data:
 teacher:
   model: convnet
 recover:
-  method: probe # With the teacher's labels, it scores higher than best: see docs/results.md.
+  method: best
   ipc: 10
   iterations: 500
   candidates: 1000

@@ -45,6 +45,7 @@ SETTINGS = {
 }
 PLACES = ["shared", "shared/inner", "mine", "photos", "photos/ant", "{own}", "{own}/images", "{own}/images/in"]
 PLACES += ["{own}/second", "{other}", "{other}/{kind}", "{other}/{kind}", "{other}/{kind}", "{other}/images"]
+COMMANDS = ["squeeze", "recover", "relabel", "train"]
 OF_THE_USER = ("mine/notes.txt", "tiny.yaml", "A/notes.txt")
 
 
@@ -61,11 +62,11 @@ def command(*arguments):
 
 def draw(draws):
     own, other = draws.choice([("A", "B"), ("A", "B"), ("B", "A")])
-    arguments = [draws.choice(["run", "run", "run", "train", *STAGES]), "--run-dir", own]
+    arguments = [draws.choice(["run", "run", "run", "train", *COMMANDS]), "--run-dir", own]
     if not Path(own, "recipe.yaml").exists() or draws.random() < 0.15:
         arguments += ["--config", "tiny.yaml"]
     settings = {key: draws.choice(SETTINGS[key]) for key in draws.sample(list(SETTINGS), draws.choice([0, 1, 1, 2]))}
-    for stage in draws.sample(list(STAGES), draws.choice([0, 0, 1, 1, 2])):
+    for stage in draws.sample(COMMANDS, draws.choice([0, 0, 1, 1, 2])):
         settings[f"{stage}.dir"] = draws.choice(PLACES).replace("{kind}", STAGES[stage])
     for key, value in settings.items():
         arguments += ["--set", f"{key}={value}".format(own=own, other=other)]

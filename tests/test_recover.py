@@ -239,7 +239,7 @@ def test_each_preset_makes_images_of_its_own_that_the_teacher_knows(cli, config,
     made = set()
     for method in METHODS:
         changes = {"recover.method": method, "recover.iterations": 20, "squeeze.dir": finished / "teacher"}
-        if METHODS[method]["algorithm"] not in ("default", "best"):
+        if METHODS[method]["algorithm"] not in ("default", "bank"):
             continue  # See test_papers.py.
         changes["recover.r_bn"] = 0.01  # In so few steps, auto's statistics would outweigh the class.
         cli("recover", "--config", config, "--run-dir", method, *sets(changes))
@@ -249,7 +249,7 @@ def test_each_preset_makes_images_of_its_own_that_the_teacher_knows(cli, config,
         logits = plain_teacher(finished)(pixels_of([file for file, _ in images.samples], preprocessing))
         assert (logits.argmax(1) == torch.tensor(images.targets)).sum() >= 8, method
         made.add(tuple(contents(tmp_path / method / "images", "*.png").values()))
-    assert len(made) == len(METHODS) - 4 - 1  # So small an image has one tile, which makes mosaic the same as probe.
+    assert len(made) == len(METHODS) - 4 - 1  # So small an image has one tile, which makes mosaic the same as best.
 
 
 def test_random_saves_distinct_real_images_of_the_right_class(cli, config, data, finished, tmp_path):

@@ -357,3 +357,10 @@ def test_a_damaged_manifest_is_read_or_refused(run_dir, finished, kind, path, va
     with suppress(RedistillError):
         assert len(next(iter(redistill.replay(run_dir / "images", run_dir / "labels"))).images) == 4
     shutil.copy(finished / kind / "manifest.json", manifest)
+
+
+def test_missing_weights_never_become_the_teacher_of_stored_labels(refused, run_dir):
+    before = (run_dir / "recipe.yaml").read_text()
+    changes = ["--set", "teacher.weights=gone.safetensors", "train.lr=0.1", "--overwrite"]
+    assert "gone.safetensors" in refused("train", "--run-dir", run_dir, *changes)
+    assert (run_dir / "recipe.yaml").read_text() == before

@@ -1,121 +1,245 @@
-"""`best`: images whose features are those of their class on average, at every point of an expert's training.
+"""`best`: images on whose features a ridge probe learns to classify the real ones. It runs in SRe2L's loop.
 
-The images start as random real ones, each shrunk to a tile: four tiles are saved as one image. An *expert* is a copy of
-the student that was trained for a few epochs on the real images. A *draw* is one partly trained state of it, and f is
-the input of its last linear layer. For each draw, a bank keeps μ, each class's mean f of augmented real images, and m,
-the mean over all classes. Each step takes the next draw, and a random half of each class's images, or at least four.
-Adam, with betas (0.5, 0.9) and a rate that falls to zero along a cosine, moves the images to minimise
+The images start as a coreset: the real images whose features best cover their class. What is optimised is the canvas
+`smooth`, sigmoid(logit(start) + residuals from full size down to 2 px, in decorrelated colours). At each step, every
+image gets a random crop and flip of its own, its *view*, and Adam minimises this file's loss, `pool_probe`.
 
-    Σ over the classes of ‖mean f(augmented images) − μ‖²  /  Σ over the classes of ‖μ − m‖²
-    + cross_entropy × the trained expert's cross-entropy on a random quarter of the images, augmented
+The probe stands in for a student's last layer, and a pool of briefly trained students, one a step in turn, for its
+features. Let Φ be the views' features less their mean, φ a real image's less that mean, and Y the centred classes:
 
-The images are the canvas `smooth`: the start plus residuals at every resolution, under a sigmoid. It makes broad
-changes easy, and fine noise, which suits only the expert, hard. Once the bank is full, no real image is read.
+    outputs = φ Φᵀ (Φ Φᵀ + λ I)⁻¹ Y,    λ = 0.1 × the mean diagonal of Φ Φᵀ
+    loss = the mean over real images of  2 (1 − √p),    p = softmax(8 · outputs)[the image's class]
+
+Unlike cross-entropy, that is bounded, so real images that no small set could teach do not take over. The student then
+takes one step on the views, and is replaced after `lifetime` steps of its own.
+
+A group is the classes that are optimised together. Classes outside it take part as rivals.
+A few real images of each join Φ, and a few others are classified.
+With `learn_labels`, Y is the softmax of logits that are learnt with the images, among the group's classes.
+
+A pretrained teacher would give such images wrong soft labels in relabel. To prevent that, a little of its cross-entropy
+is added, on a fifth of the views.
 """
 
 import math
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import nn
 
-from redistill.methods.canvases import Smooth
+from redistill.errors import RedistillError
 from redistill.methods.group import Group
-from redistill.methods.registry import Distilled, register_algorithm
-from redistill.recipe.types import Auto, Count, Positive, Weight
-from redistill.training.learner import has_batchnorm
+from redistill.methods.real_images import resized
+from redistill.methods.registry import Needs, register_loss
+from redistill.models.convnets import InstanceNorm, convnet_widths
+from redistill.recipe.schema import Optimisation, Recover
+from redistill.recipe.types import Auto, Count, Index, Side, Weight
+from redistill.runtime.context import to_device
+from redistill.training.optimiser import make_optimizer
 
-_IMAGES_OF_ALL_CLASSES = 100
-_STEPS_A_DRAW = 4
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly from 0 to 1, however many there are.
+_RIDGE = 0.1
+_SHARPNESS = 8.0
+_FIRST_LOGIT = 4.0
+_LOGIT_OUTSIDE_THE_GROUP = -20.0
+_STUDENT_SIZE = 48
+_TEACHER_WEIGHT = 0.005
+_SHARE_FOR_THE_TEACHER = 0.2
+_REAL_IMAGES_A_STEP = 100
+_REAL_IMAGES_KEPT = 10_000
+_RIVALS_KEPT = 100
+_IMAGES_KEPT_OF_A_RIVAL = 30
+_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
 
 
-@register_algorithm("best", experts=True, real_images=True, teacher=False)
-class Best(nn.Module):
-    """`draws`: the size of the bank. `real_images`: of each class, for each draw."""
+def _needs(settings: Recover, image_size: int) -> Needs:
+    """A class's images are made together, so that each teaches what the others do not."""
+    return Needs(
+        real_images=True,
+        classes_together=max(10, settings.batch_size // settings.ipc),
+        slots_together=100,
+        teacher=False,
+        divides_classes=True,
+        teacher_share=_SHARE_FOR_THE_TEACHER,
+        learns_labels=bool(settings.options.get("learn_labels")),
+        keys=("candidates",),
+    )
 
-    bank: torch.Tensor
+
+@register_loss("pool_probe", needs=_needs)
+class PoolProbe(nn.Module):
+    """`students`: the size of the pool. `student_size`: the largest side at which they see. `rivals`: how many classes
+    from outside the group are sampled at each step."""
 
     def __init__(
         self,
         group: Group,
-        start: torch.Tensor,
-        lr: Positive = 0.05,
-        cross_entropy: Weight = 1.0,
-        draws: Count | Auto = "auto",
-        real_images: Count = 96,
+        students: Annotated[int, Field(gt=0, le=256)] = 4,
+        lifetime: Count = 60,
+        student_size: Side = _STUDENT_SIZE,
+        instance_norm: bool = False,
+        rivals: Index = 10,
+        learn_labels: bool = False,
+        teacher_weight: Weight | Auto = "auto",
     ) -> None:
         super().__init__()
-        self.group, self.lr, self.cross_entropy, self.real_images = group, lr, cross_entropy, real_images
-        self.canvas = Smooth(group.to_pixels(start))
-        self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
-        self.experts = [list(run) for run in group.experts]
-        self.trained = [group.expert(run[-1]) for run in self.experts]
-        self.partly_trained = [group.expert(self.experts[0][0])]  # A list keeps it out of `state_dict`.
+        self._group, self._lifetime, self._instance_norm = group, lifetime, instance_norm
+        self._size = min(student_size, group.shape[-1])
+        self._targets = torch.arange(len(group.members), device=group.device) % len(group.classes)
+        self._columns = torch.tensor(group.classes, device=group.device)
+        self.labels = nn.Parameter(self._first_logits()) if learn_labels else None
+        self._steps = 0
+        self.pool = nn.ModuleList(self._new_student(number) for number in range(students))
+        self._optimizers = [make_optimizer(student, _TRAINING, group.device) for student in self.pool]
 
-        known = torch.tensor(group.real_classes)
-        classes = known[torch.randperm(len(known))[:_IMAGES_OF_ALL_CLASSES]].tolist()
-        self.of_all_classes = torch.cat([self.real(index, _IMAGES_OF_ALL_CLASSES // len(classes)) for index in classes])
-        steps = group.settings.iterations
-        self.draws = math.ceil(steps / _STEPS_A_DRAW) if draws == "auto" else min(draws, steps)
-        width = len(group.mean_features(self.trained[0], start[:1]))
-        self.register_buffer("bank", start.new_zeros(self.draws, len(group.classes) + 1, width))
+        others = [index for index in group.context.real.classes if index not in group.classes] if rivals else []
+        others = [others[at] for at in torch.randperm(len(others))[:_RIVALS_KEPT].tolist()]
+        each = min(group.settings.candidates, max(1, _REAL_IMAGES_KEPT // len(group.classes)))
+        self._real = [self._kept(index, each) for index in group.classes]
+        self._real_of_rivals = [self._kept(index, _IMAGES_KEPT_OF_A_RIVAL) for index in others]
+        self._rivals = rivals
+        if teacher_weight == "auto":
+            teacher_weight = _TEACHER_WEIGHT if group.context.is_pretrained else 0.0
+        if teacher_weight and not group.context.teachers:
+            raise RedistillError(
+                "recover.options.teacher_weight needs a teacher. Set teacher.model, and recover.start=coreset."
+            )
+        self._teacher_weight = teacher_weight
 
-    def step(self) -> dict[str, torch.Tensor | float]:
-        group, draw = self.group, self.group.step % self.draws
-        network = self.network_of(draw)
-        if group.step < self.draws:
-            batches = [*(self.real(index, self.real_images) for index in group.classes), self.of_all_classes]
-            self.bank[draw] = torch.stack([group.mean_features(network, self.augmented(x, draw)) for x in batches])
-        wanted, centre = self.bank[draw, :-1], self.bank[draw, -1]
+    def _first_logits(self) -> torch.Tensor:
+        logits = torch.full((len(self._targets), self._group.class_count), _LOGIT_OUTSIDE_THE_GROUP)
+        own = _FIRST_LOGIT * F.one_hot(self._targets, len(self._columns))
+        return logits.to(self._group.device).index_copy(1, self._columns, own)
 
-        images = group.by_class(group.from_pixels(self.canvas()))
-        views = self.augmented(self.random_subset(images, one_in=2), draw)
-        features = [group.embed(network, part).features for part in group.in_parts(views)]
-        means = torch.cat(features).unflatten(0, (len(wanted), -1)).mean(1)
-        distance = (means - wanted).square().sum() / ((wanted - centre).square().sum() + 1e-12)
+    def _labels_of_views(self) -> torch.Tensor:
+        """Probabilities of the group's classes."""
+        if self.labels is None:
+            return F.one_hot(self._targets, len(self._columns)).float()
+        return self.labels[:, self._columns].softmax(1)
 
-        views, expert = (
-            self.augmented(self.random_subset(images, one_in=4)),
-            self.trained[group.step % len(self.trained)],
+    def _kept(self, class_index: int, count: int) -> torch.Tensor:
+        return resized(self._group.real(class_index, count), self._size).half()
+
+    def _new_student(self, number: int) -> nn.Module:
+        average_pooling = self._instance_norm or number % 2 == 1
+        student = pool_student(
+            self._group.shape[1], self._size, len(self._group.classes), average_pooling, self._instance_norm
         )
-        targets = group.by_class(group.targets)[:, : len(views) // len(wanted)].flatten()
-        entropy = F.cross_entropy(torch.cat([expert(part) for part in group.in_parts(views)]), targets)
+        return student.to(self._group.device, memory_format=torch.channels_last)  # type: ignore[no-any-return,call-overload]
 
-        loss = distance + self.cross_entropy * entropy
-        loss.backward()
-        lr = self.lr * (1 + math.cos(math.pi * group.step / group.settings.iterations)) / 2
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {"loss": loss, "distance": distance, "cross_entropy": entropy, "lr": lr}
+    def forward(self, views: torch.Tensor) -> torch.Tensor:
+        turn, number = divmod(self._steps, len(self.pool))
+        self._steps += 1
+        stagger = number * self._lifetime // len(self.pool)  # So that the students are not all reset at once.
+        if turn and (turn + stagger) % self._lifetime == 0:
+            self.pool[number] = self._new_student(number)
+            self._optimizers[number] = make_optimizer(self.pool[number], _TRAINING, self._group.device)
+        student: Any = self.pool[number]
 
-    def network_of(self, draw: int) -> nn.Module:
-        """Between an expert's first and last weights, or a snapshot, as BatchNorm's statistics cannot be mixed."""
-        (network,), run, share = self.partly_trained, self.experts[draw % len(self.experts)], (draw + 1) * _GOLDEN % 1
-        if has_batchnorm(network):
-            network.load_state_dict(run[math.ceil(share * (len(run) - 1))])
+        fitted, fitted_targets, scored, scored_targets = self._draw_real()
+        features = self._features(student.train(), resized(views, self._size))
+        with torch.no_grad():  # In eval mode, it normalises with the statistics of the views that it has just seen.
+            real_features = self._features(student.eval(), torch.cat([fitted, scored]))
+        of_fitted, of_scored = real_features.split([len(fitted), len(scored)])
+        classes = len(self._real) + min(self._rivals, len(self._real_of_rivals))
+        own_labels = self._labels_of_views()
+        labels = torch.cat([F.pad(own_labels, (0, classes - len(self._real))), F.one_hot(fitted_targets, classes)])
+        outputs = ridge_outputs(torch.cat([features, of_fitted]), labels, of_scored)
+        entropies = F.cross_entropy(_SHARPNESS * outputs, scored_targets, reduction="none")
+
+        loss = _with_precomputed_gradient(
+            2 * (1 - (-entropies / 2).exp()).mean(), [views, *self.parameters(recurse=False)]
+        )
+
+        F.cross_entropy(student.head(features), own_labels.detach()).backward(inputs=list(student.parameters()))
+        self._optimizers[number].step()
+        self._optimizers[number].zero_grad()
+        return loss + self._teacher_weight * self._teachers_loss(views) if self._teacher_weight else loss
+
+    def _teachers_loss(self, views: torch.Tensor) -> torch.Tensor:
+        rows = to_device(torch.randperm(len(views))[: math.ceil(len(views) * _SHARE_FOR_THE_TEACHER)], views.device)
+        teachers = self._group.context.teachers  # Those of an ensemble take turns.
+        return F.cross_entropy(teachers[self._steps % len(teachers)](views[rows]).logits, self._group.targets[rows])
+
+    def _features(self, student: Any, images: torch.Tensor) -> torch.Tensor:
+        with self._group.context.runtime.without_fp16().autocast():
+            return student.body(images.contiguous(memory_format=torch.channels_last)).float()  # type: ignore[no-any-return]
+
+    def _draw_real(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The rivals' images that the probe is fitted on, and the images that it is scored on, each with classes."""
+        rivals = [self._real_of_rivals[at] for at in torch.randperm(len(self._real_of_rivals))[: self._rivals]]
+        each_scored = max(1, _REAL_IMAGES_A_STEP // (len(self._real) + len(rivals)))
+        each_fitted = min(len(self._group.slots), _IMAGES_KEPT_OF_A_RIVAL // 2)
+        device = self._group.device
+
+        def drawn(images: torch.Tensor, count: int) -> torch.Tensor:
+            rows = torch.randperm(len(images))[torch.arange(count) % len(images)]
+            chosen = images[to_device(rows, device)].float()
+            mirrored = to_device(torch.rand(count, 1, 1, 1) < 0.5, device) & bool(self._group.settings.flip)
+            return torch.where(mirrored, chosen.flip(3), chosen)
+
+        own = [drawn(images, each_scored) for images in self._real]
+        theirs = [drawn(images, each_fitted + each_scored) for images in rivals]
+        none = own[0][:0]  # For when there are no rivals.
+        fitted = torch.cat([none, *(images[:each_fitted] for images in theirs)])
+        scored = torch.cat([*own, *(images[each_fitted:] for images in theirs)])
+        classes = torch.arange(len(own) + len(theirs), device=device)
+        return (
+            fitted,
+            classes[len(own) :].repeat_interleave(each_fitted),
+            scored,
+            classes.repeat_interleave(each_scored),
+        )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"steps": self._steps, "optimizers": [optimizer.state_dict() for optimizer in self._optimizers]}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
+        for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(own)
+
+
+def _with_precomputed_gradient(loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    """The same value and gradient for `inputs`, but no longer through the student, which is about to change."""
+    gradients = torch.autograd.grad(loss, inputs, retain_graph=True)
+    return loss.detach() + sum(
+        ((x - x.detach()) * gradient).sum() for x, gradient in zip(inputs, gradients, strict=True)
+    )
+
+
+def ridge_outputs(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+    """[queries, classes]: what a ridge regression with a bias, from `features` to `labels`, gives, less that bias."""
+    mean = features.mean(0)
+    features, labels = features - mean, labels - labels.mean(0)
+    ridge = _RIDGE * features.square().sum(1).mean() + 1e-12
+
+    def solved(gram: torch.Tensor, right: torch.Tensor) -> torch.Tensor:  # Unlike `solve`, it never waits for a GPU.
+        result: torch.Tensor = torch.linalg.solve_ex(gram + ridge * torch.eye(len(gram), device=gram.device), right)[0]
+        return result
+
+    if len(features) <= features.shape[1]:  # The two forms are equal, and the smaller is solved.
+        return (queries - mean) @ (features.T @ solved(features @ features.T, labels))
+    return (queries - mean) @ solved(features.T @ features, features.T @ labels)
+
+
+def pool_student(
+    channels: int, image_size: int, classes: int, average_pooling: bool, instance_norm: bool
+) -> nn.ModuleDict:
+    """Like `convnet` or, with `average_pooling`, like a narrow Conv3. Its `body` gives the features that its `head` takes."""
+    widths = convnet_widths(image_size)
+    layers: list[nn.Module] = []
+    for number, width in enumerate(widths if average_pooling else [*widths, widths[-1]]):
+        norm = InstanceNorm(width, width) if instance_norm else nn.BatchNorm2d(width, momentum=1.0)
+        layers += [nn.Conv2d(channels, width, 3, padding=1, bias=False), norm]
+        if number >= len(widths) - 1:
+            layers += [nn.ReLU()]
+        elif average_pooling:
+            layers += [nn.ReLU(), nn.AvgPool2d(2, ceil_mode=True)]
         else:
-            network.load_state_dict(self.group.between(run[0], run[-1], share))
-        return network
-
-    def real(self, class_index: int, count: int) -> torch.Tensor:
-        return self.group.real(class_index, count, self.group.student_size)
-
-    def augmented(self, images: torch.Tensor, draw: int | None = None) -> torch.Tensor:
-        """The student's augmentation, in which all images of a `draw` get the same change.
-
-        For a student with none, each image gets a random crop and flip of its own.
-        """
-        if self.group.student.augmentation == "none":
-            return self.group.augment(images, name="crop")
-        return self.group.augment(images, seed=draw)
-
-    @staticmethod
-    def random_subset(images: torch.Tensor, one_in: int) -> torch.Tensor:
-        """From [classes, images of a class, …], a random share of each class, and at least four, class after class."""
-        rows = torch.randperm(images.shape[1], device=images.device)[: max(4, images.shape[1] // one_in)]
-        return images[:, rows].flatten(0, 1)
-
-    def result(self) -> Distilled:
-        return Distilled(self.group.from_pixels(self.canvas()))
+            layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        channels = width
+    grid = 4 if average_pooling else 2
+    body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())
+    return nn.ModuleDict({"body": body, "head": nn.Linear(channels * grid**2, classes)})

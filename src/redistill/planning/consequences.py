@@ -1,6 +1,5 @@
 """What a command does to the rest of its run, so that the saved recipe goes on describing what is on disk."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -79,9 +78,12 @@ def _check_kept_stages(plan: RunPlan, saved: Recipe, must_agree: bool) -> None:
         if task.output or not used_manifest(recipe, stage) or not _is_own(folder, recipe.run_dir):
             continue
         differences = []
-        with suppress(RedistillError):  # What it was made from need not be on this machine.
+        try:
             if stage.unneeded(recipe, False) is None:
                 differences = stage.output(recipe, task.inputs).differences()
+        except RedistillError:  # What it was made from need not be on this machine, but newly named weights must.
+            if "teacher.weights" in keys and recipe.teacher.weights:
+                raise
         if not differences:
             continue
         changes = listed([f"{key} (was {then[key]}, is now {now[key]})" for key in keys])

@@ -130,7 +130,7 @@ class Teacher(Section):
 
     model: Text = "convnet"
     """`convnet`, `conv3`, `resnet18_small`, a torchvision name, `timm/NAME`, `hf/OWNER/NAME`, or a registered model.
-    With `none` there is no teacher, and `coreset` chooses by an untrained network's features."""
+    With `none` there is no teacher, and `coreset` and `best` choose by an untrained network's features."""
     weights: Text | None = None
     """A file, `pretrained` (for torchvision, its first weights), or a torchvision name such as `IMAGENET1K_V2`.
     With null, squeeze trains the teacher."""
@@ -284,7 +284,7 @@ class Recover(Section):
     of those beside it to vary the method."""
     algorithm: PartName = "default"
     """What takes each step. `default` is SRe2L's loop, in which Adam moves `canvas` against `loss`. The others are
-    `best`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms. Setting `loss` or `canvas` chooses the default."""
+    `bank`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms. Setting `loss` or `canvas` chooses the default."""
     student: Student | Auto = "auto"
     """The `model`, `augmentation`, augmentation's `options` and `image_size` that an algorithm makes the images for,
     as in `recover.student.model=conv3`. auto copies them from `train` when recover first runs."""

@@ -105,8 +105,8 @@ experts:
   augmentation: auto
 recover:
   seed: null
-  method: best
-  algorithm: best
+  method: bank
+  algorithm: bank
   student:
     model: with-dropout
     augmentation: none
