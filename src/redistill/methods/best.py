@@ -227,7 +227,7 @@ def ridge_outputs(features: torch.Tensor, labels: torch.Tensor, queries: torch.T
 def pool_student(
     channels: int, image_size: int, classes: int, average_pooling: bool, instance_norm: bool
 ) -> nn.ModuleDict:
-    """Like `convnet` or, with `average_pooling`, like a narrow Conv3. Its `body` gives the features that its `head` takes."""
+    """Like `convnet`, or with `average_pooling` a narrow Conv3. Its `body` gives features, and its `head` logits."""
     widths = convnet_widths(image_size)
     layers: list[nn.Module] = []
     for number, width in enumerate(widths if average_pooling else [*widths, widths[-1]]):
