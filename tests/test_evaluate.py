@@ -162,6 +162,11 @@ def test_a_misspelt_run_is_refused(refused, tmp_path, command):
     assert "no such run" in refused(*command, "--run-dir", "runs/qiuckstart") and not any(tmp_path.iterdir())
 
 
+def test_a_command_that_says_which_images_to_make_begins_a_run(cli):
+    keys = ["recover.method=best", "train.labels=hard", "relabel.epochs=100"]
+    assert "with best" in cli("evaluate", "--run-dir", "runs/best", "--labels", "hard", "--dry-run", "--set", *keys)
+
+
 def test_results_that_a_person_wrote_or_edited_are_kept(cli, refused, run_dir):
     command, file = (
         ["evaluate", "--run-dir", run_dir, "--seeds", 1, "--labels", "hard"],

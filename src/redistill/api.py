@@ -78,8 +78,7 @@ def compare(
         return load_with_stated(config, run_dir, [fixed | cell], defaults_of)
 
     if not runs:
-        require_run(config, run_dir)
-        load({})
+        require_run(config, run_dir, [*load({})[1].in_command, *(vary or ())])
         _check_columns(columns, list(vary or ()))
     limit_spinning()
     from redistill.comparison import finished, grid, tables, varying
@@ -132,8 +131,8 @@ def evaluate(
     A dry run returns None.
     """
     _check_full_epochs(full_epochs, is_used=full_data)
-    require_run(config, run_dir)
     recipe, stated = load_with_stated(config, run_dir, overrides)
+    require_run(config, run_dir, stated.in_command)
     limit_spinning()
     from redistill.comparison import evaluation, grid
 

@@ -81,9 +81,16 @@ def load_recipe(
     return load_with_stated(config, run_dir, overrides)[0]
 
 
-def require_run(config: str | os.PathLike[str] | None, run_dir: str | os.PathLike[str] | None) -> None:
-    """For a command that studies a run: a misspelt `run_dir` must not begin the quickstart."""
-    if config is None and run_dir is not None and not Path(os.path.expanduser(run_dir), SAVED_NAME).is_file():
+def require_run(
+    config: str | os.PathLike[str] | None, run_dir: str | os.PathLike[str] | None, keys: Iterable[str]
+) -> None:
+    """For a command that studies a run: a misspelt `run_dir` must not begin the quickstart.
+
+    A command whose `keys` say which images to make means to begin one.
+    """
+    if config is not None or run_dir is None or any(key.startswith(("data.", "recover.")) for key in keys):
+        return
+    if not Path(os.path.expanduser(run_dir), SAVED_NAME).is_file():
         raise RedistillError(
             f"--run-dir {run_dir}: there is no such run, as it has no {SAVED_NAME}. Check the path. To begin a new run "
             "there, name its recipe with --config."
