@@ -46,6 +46,6 @@ class Snapshots:
 
         def state(run: int, snapshot: int) -> State:
             tensors = safetensors.torch.load(manifest.read_file(self.folder, self.name(run, snapshot)))
-            return {key: tensor.to(device) for key, tensor in tensors.items()}
+            return {key: tensors[key].to(device) for key in sorted(tensors)}  # Each load has another order.
 
         return _Lazy(self.counts[0], lambda run: _Lazy(self.counts[1], lambda snapshot: state(run, snapshot)))

@@ -119,7 +119,10 @@ class Group:
 
     @property
     def experts(self) -> Sequence[Sequence[State]]:
-        """`experts[run][snapshot]`: state dicts that load into `network()`, from its first weights to its last."""
+        """`experts[run][snapshot]`: state dicts that load into `network()`, from its first weights to its last.
+
+        Their keys are in alphabetical order, which need not be the network's.
+        """
         if self.context.experts is None:
             raise RedistillError("an algorithm that reads group.experts must be registered with experts=True")
         return self.context.experts
