@@ -48,6 +48,22 @@ def register(kind=Plain, **declarations):
     redistill.register_algorithm("mine", **{"teacher": False, "real_images": True} | declarations)(kind)
 
 
+AT_EXIT = """
+import atexit, gc
+from redistill.runtime.ranks import Ranks
+
+gc.disable()
+atexit.register(lambda: print(f"held: {sum(type(one) is Ranks and one.size > 1 for one in gc.get_objects())}."))
+"""
+
+
+def test_ranks_let_go_of_their_group_before_python_exits(config, tmp_path):
+    (tmp_path / "at_exit.py").write_text(AT_EXIT)
+    command = ["-m", "redistill", "recover", "--config", config, "--run-dir", "run", "--plugin", "at_exit.py"]
+    changes = {"recover.method": "random", "train.labels": "hard", "teacher.model": "none"}
+    assert wait(torchrun(2, *command, *sets(changes))).count("held: 0.") == 2
+
+
 def test_the_example_gives_the_same_bytes_when_killed_twice_and_resumed_on_two_ranks(config, tmp_path):
     assert len(EXAMPLE.read_text().splitlines()) < 60
     runpy.run_path(str(EXAMPLE))

@@ -1,5 +1,6 @@
 """The processes of a torchrun job. A lone process is a job of one rank, and none of this costs it anything."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -123,3 +124,5 @@ def leave() -> None:
     if joined is not None:
         joined = None
         dist.destroy_process_group()
+        # A group's threads last while anything holds it, and one that frees a tensor as Python exits aborts the rank.
+        gc.collect()
