@@ -22,9 +22,8 @@ RDED_STUDENT = (
     "train.slowdown=2"
 )
 RESNET = "train.model=resnet18 train.optimizer=adamw train.lr=0.002 train.dir=OUT/resnet-student"
-BEST = "--set recover.method=best recover.iterations=1000 recover.dir=OUT/best train.dir=OUT/best-student"
-SHORT = "compare --no-random --seeds 1 --set recover.iterations=300 train.image_size=32"
-PART = f"{SHORT} recover.method=best recover.options.student_size=32 recover.options.teacher_weight=0"
+PROBE = "--set recover.method=probe recover.iterations=1000 recover.dir=OUT/probe train.dir=OUT/probe-student"
+PART = "compare --no-random --seeds 1 --vary train.seed=0,1,2 --set recover.iterations=200"
 
 
 class Benchmark(NamedTuple):
@@ -40,8 +39,8 @@ PHOTOS = Benchmark(
     "val",
     {
         "hard": "evaluate --labels hard",
-        "best": f"evaluate --labels hard {BEST}",
-        "soft": f"evaluate --labels image,view {BEST}",
+        "soft": "evaluate --labels image,view",
+        "probe": f"evaluate --labels hard {PROBE}",
         "resnet": f"evaluate --labels hard --set {RESNET}",
     },
 )
@@ -49,19 +48,28 @@ BENCHMARKS = {
     "imagenette": PHOTOS,
     "imagewoof": PHOTOS,
     "cifar100-fast": Benchmark("cifar100-fast", "test", {"all": "evaluate"}),
-    "cifar10-idc": Benchmark("cifar10-idc", "test", {"bank": "compare --seeds 1"}),
+    "cifar10-idc": Benchmark(
+        "cifar10-idc",
+        "test",
+        {
+            "best": "compare --no-random --seeds 1 --vary train.seed=0,1,2",
+            "ipc1": "compare --no-random --seeds 1 --set recover.ipc=1 recover.iterations=1000",
+            "random": "compare --no-random --seeds 1 --set recover.method=random recover.mosaic=2",
+        },
+    ),
+    "cifar100-idc": Benchmark(
+        "cifar10-idc", "test", {"ipc1": "compare --no-random --seeds 1 --set recover.ipc=1 recover.iterations=600"}
+    ),
     "parts": Benchmark(
         "imagenette-fast",
         None,
         {
             "whole": PART,
-            "real": f"{SHORT} --vary recover.method=coreset,random",
-            "groups": f"{PART} recover.batch_size=2 --vary recover.options.rivals=0,10",
+            "student": f"{PART} recover.options.student_steps=0",
+            "entropy": f"{PART} recover.options.cross_entropy=0",
+            "teacher": f"{PART} recover.options.teacher_weight=0",
             "start": f"{PART} recover.start=real",
-            "canvas": f"{PART} recover.canvas=pixels",
-            "pool": f"{PART} recover.options.lifetime=1",
-            "tiles": f"{PART} recover.mosaic=2",
-            "real-tiles": f"{SHORT} recover.mosaic=2 --vary recover.method=coreset,random",
+            "tiles": f"{PART} recover.mosaic=1",
         },
     ),
     "cifar100": Benchmark(
@@ -101,9 +109,11 @@ if __name__ == "__main__":
     val = f"data.val={arguments.data / benchmark.val}" if benchmark.val else "data.holdout=0.25"
     data = [f"data.train={arguments.data / 'train'}", val]
     recipe = ["--config", benchmark.recipe, "--run-dir", str(out), "--set", *data, "train.val_every=1000000"]
-    status = 0 if "--dry-run" in further else main(["squeeze", *recipe])  # One teacher for all the tables.
+    has_teacher = benchmark.recipe != "cifar10-idc" and "--dry-run" not in further
+    status = main(["squeeze", *recipe]) if has_teacher else 0  # One teacher for all the tables.
     for name in tables:
         command, *flags = (word.replace("OUT", str(out)) for word in benchmark.tables[name].split())
-        place = ["--out", str(out / name)] if command == "compare" else ["--json", str(out / f"{name}.json")]
+        # The tables of `compare` have one folder, so that they share their stages. Each is printed.
+        place = ["--out", str(out / "table")] if command == "compare" else ["--json", str(out / f"{name}.json")]
         status = status or main([command, *recipe, *flags, *place, *further])
     sys.exit(status)

@@ -1,6 +1,6 @@
 """Kill a small run with SIGKILL at random moments, start it again, and compare every byte with an uninterrupted run.
 
-python benchmarks/kills.py [--kills 50] [--method bank]
+python benchmarks/kills.py [--kills 50] [--method best]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# CIFAR-10 at IPC 10 with our method bank, under the student protocol of IDC, DANCE and NCFM, for sets of tiles
+# CIFAR-10 at IPC 10 with our method best, under the student protocol of IDC, DANCE and NCFM, for sets of tiles
 # data: cs.toronto.edu/~kriz/cifar.html. Set data.download=true, data.root, or data.train and data.val.
 # paper: IDC, 2022: 67.5 % with its own images (theirs)
 # ours: see docs/results.md
@@ -9,9 +9,10 @@ data:
 teacher:
   model: none
 recover:
-  method: bank
+  method: best
   ipc: 10
   iterations: 2000
+  options: { lifetime: 200 } # Its student trains for far longer than most.
 relabel:
   epochs: 1000
   each_tile: true

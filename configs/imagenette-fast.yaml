@@ -1,4 +1,4 @@
-# Imagenette at IPC 10 with our method bank, and a small student from scratch on hard labels, sized for a CPU
+# Imagenette at IPC 10 with our method best, and a small student from scratch on hard labels, sized for a CPU
 # data: github.com/fastai/imagenette. Set data.train and data.val.
 # paper: none; docs/methods.md describes the method
 # ours: see docs/results.md
@@ -10,7 +10,7 @@ squeeze:
   freeze: true
   batch_size: 256
 recover:
-  method: bank
+  method: best
   ipc: 10
   iterations: 400
   candidates: 1000 # for the coreset

@@ -1,217 +1,143 @@
-"""The parts of `recover.method: best`, each beside its formula, and the set that it makes."""
+"""`recover.method: best`: its step beside its formula, and the set that it makes."""
 
 import copy
-import shutil
 import signal
 
+import faults
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
-from PIL import Image
 from support import (
     CLASSES,
     PLAIN,
+    ROOT,
     contents,
     group_of,
+    logged,
     make_images,
     pixels_of,
-    recovered,
-    sets,
     start,
-    torchrun,
     wait,
+    with_random_statistics,
 )
+from test_plugins import registries_as_they_were  # noqa: F401 (a fixture)
 
 import redistill
-from redistill.labels.image_labels import read_image_labels
-from redistill.methods.best import PoolProbe, ridge_outputs
-from redistill.methods.canvases import Smooth
-from redistill.methods.grouping import GroupKey, make_groups
-from redistill.methods.parts import Objective, starting_images
-from redistill.methods.starts import covering_order
+from redistill.models.registry import build_model
+from redistill.recipe.loading import load_recipe
 from redistill.recipe.presets import METHODS
-from redistill.recipe.schema import Recover
+from redistill.recipe.schema import Recover, Student
+from redistill.runtime.metrics import Monitor
+from redistill.stages.recover import Recover as Stage
+from redistill.training.augmentations import Augment, Draws
 
-BEST = {"recover.method": "best", "train.labels": "hard"}
-
-
-def best(**changes):
-    return Recover(**METHODS["best"] | changes)
-
-
-@pytest.mark.parametrize("rows", [5, 20])
-def test_the_probe_is_a_ridge_regression_with_a_free_bias(rows):
-    features, queries = torch.randn(rows, 8).double() + 3, torch.randn(4, 8).double()
-    labels = F.one_hot(torch.arange(rows) % 3).double()
-    penalty = (0.1 * features.var(0, correction=0).sum()).sqrt() * torch.eye(8, 9).double()
-    design = torch.cat([F.pad(features, (0, 1), value=1), penalty])
-    weights = torch.linalg.lstsq(design, F.pad(labels, (0, 0, 0, 8))).solution
-    expected = F.pad(queries, (0, 1), value=1) @ weights - labels.mean(0)
-    torch.testing.assert_close(ridge_outputs(features, labels, queries), expected)
+BEST = {"recover.method": "best", "train.labels": "hard", "experts.epochs": 4, "experts.batch_size": 14}
 
 
-def test_the_whole_loss_its_gradient_and_the_students_step_match_the_formula(tmp_path):
-    """A step scores 33 images of each class, so 11 are each drawn three times. The rival's images are all the same."""
-    real = make_images(tmp_path / "real", 11)
-    for file in sorted((real / "cat").iterdir())[1:]:
-        shutil.copy(real / "cat/000.png", file)
-    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
-    group = group_of([teacher], best(flip=False), (0, 1), real=real)
-    probe, views = PoolProbe(group, teacher_weight=0.3), torch.randn(4, 3, 16, 16, requires_grad=True)
-    student, targets = copy.deepcopy(probe.pool[0]), torch.tensor([0, 1, 0, 1])
-    ours = probe(views)
-
-    photos, classes = pixels_of(sorted(real.rglob("*.png")), PLAIN).half().float(), torch.arange(33) // 11
-    of_views = student.train().body(views)
-    with torch.no_grad():
-        of_photos = student.eval().body(photos)
-    fitted, labels = torch.cat([of_views, of_photos[-2:]]), F.one_hot(torch.tensor([0, 1, 0, 1, 2, 2])).float()
-    centred = fitted - fitted.mean(0)
-    gram = centred @ centred.T
-    inverse = (gram + 0.1 * gram.diagonal().mean() * torch.eye(6)).inverse()
-    outputs = (of_photos - fitted.mean(0)) @ centred.T @ inverse @ (labels - labels.mean(0))
-    of_probe = (2 * (1 - (8 * outputs).softmax(1)[range(33), classes].sqrt())).mean()
-    of_teacher = F.cross_entropy(teacher(views), targets, reduction="none")  # It is shown one of the four views.
-    expected = min(of_probe + 0.3 * of_teacher, key=lambda loss: abs(loss - ours))
-    torch.testing.assert_close(ours, expected)
-    gradients = (torch.autograd.grad(loss, views, retain_graph=True) for loss in (ours, expected))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
-
-    (gradient,) = torch.autograd.grad(F.cross_entropy(student.head(of_views), targets), student.head.bias)
-    torch.testing.assert_close(probe.pool[0].head.bias, student.head.bias - 0.012 * gradient.sign())  # Adam's first.
+def stage_of(tmp_path, model, classes, augmentation, runtime=None, **changes):
+    real = make_images(tmp_path / "real", 5)
+    group = group_of([], Recover(**METHODS["best"] | changes), classes, real=real, runtime=runtime)
+    group.context.student = Student(model=model, augmentation=augmentation)
+    group.context.experts = [[with_random_statistics(build_model(model, 3, 3, 16), n).state_dict() for n in range(3)]]
+    return Stage(group)
 
 
-def test_each_image_of_the_coreset_covers_the_most():
-    features = torch.randn(15, 6, dtype=torch.float64, generator=torch.manual_seed(0))
-
-    def covered(rows):
-        return sum(max(F.cosine_similarity(feature, features[row], dim=0) for row in rows) for feature in features)
-
-    order = covering_order(features, 4)
-    for slot, row in enumerate(order):
-        assert row == max(set(range(15)) - set(order[:slot]), key=lambda other: covered([*order[:slot], other]))
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_the_canvas_begins_as_its_start_and_stays_in_range(channels):
-    pixels = 0.1 + 0.8 * torch.rand(2, channels, 14, 14)
-    canvas = Smooth(pixels)
-    torch.testing.assert_close(canvas(), pixels)
-    canvas.residuals[0].data[:, 0] = 100  # The coarsest level's brightness.
-    assert canvas().min() > 0.99 and canvas().max() <= 1
-
-
-def test_the_canvas_starts_and_moves_dark_images_as_it_does_bright_ones():
-    bright = 0.1 + 0.1 * torch.rand(2, 3, 8, 8)
-    for pixels in (bright, bright / 30):
-        canvas = Smooth(pixels)
-        torch.testing.assert_close(canvas(), pixels)
-        canvas.residuals[0].data[:, 0] = 0.1
-        assert 1.04 < (canvas() / pixels).mean() < 1.07
-
-
-def test_an_ensemble_shares_one_pool_and_a_huge_pool_is_refused(refused, config, data):
-    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
-    assert len(Objective(group_of([teacher] * 2, best(), real=data / "train")).modules_with_state) == 1
-    assert "256" in refused("run", "--config", config, *sets(BEST | {"recover.options.students": 10**6}))
-
-
-def test_a_group_has_all_the_images_of_a_few_classes():
-    assert make_groups(best(ipc=50), range(1000), 50, 64)[1] == GroupKey(tuple(range(10, 20)), range(50))
-    assert make_groups(best(ipc=1), range(1000), 1, 64)[1] == GroupKey(tuple(range(100, 200)), range(1))
-
-
+@pytest.mark.parametrize("model", ["conv3_in", "convnet"])
 @pytest.mark.parametrize("classes", [(0, 1, 2), (1,)])
-def test_new_students_learn_more_from_the_images_than_from_their_start(tmp_path, classes):
-    """The start is noise, so the colour that tells the classes apart must come from the loss."""
-    settings = best(start="noise", iterations=40, lr=1.0)
-    group = group_of([], settings, classes, real=make_images(tmp_path / "real", 8))
+def test_each_steps_loss_and_gradient_match_the_formula(tmp_path, model, classes):
+    """Each step takes all five real images of a class. The augmentation is a factor that follows the draw's seed."""
+    redistill.register_augmentation("dim")(
+        lambda x, generator: x / (2 + seed if (seed := generator.initial_seed()) < 9 else 1)
+    )
+    stage = stage_of(tmp_path, model, classes, "dim", iterations=12, options={"cross_entropy": 0.5, "student_steps": 1})
+    photos, (run,) = pixels_of(sorted(tmp_path.rglob("*.png")), PLAIN), stage.group.experts
+    network, finest, taken = build_model(model, 3, 3, 16).eval(), stage.algorithm.canvas.residuals[-1], []
 
-    def loss_of(images):
-        group.reseed("another pool")
-        return np.mean([PoolProbe(group)(images.clone().requires_grad_()).item() for _ in range(4)])
+    for number, (snapshot, seed) in enumerate([(2, 0), (1, 1), (None, 3), (2, 0)]):
+        if number == 3:  # The bank is full, so no real image is needed.
+            stage.algorithm.real = None
+        canvas = copy.deepcopy(stage.algorithm.canvas)
+        hook = finest.register_hook(taken.append)
+        ours = stage.step(number)["loss"]
+        hook.remove()
 
-    before = loss_of(starting_images(group))
-    assert loss_of(recovered(group)[0]) < 0.7 * before
-
-
-def test_students_take_turns_learn_and_are_replaced(data):
-    group = group_of([], best(), real=data / "train")
-    probe, views = PoolProbe(group, students=2, lifetime=4), torch.randn(6, 3, 16, 16, requires_grad=True)
-    first = list(probe.pool)
-    weights = [student.head.weight.clone() for student in first]
-    probe(views).backward()
-    assert [student.head.weight.equal(old) for student, old in zip(first, weights, strict=True)] == [False, True]
-    kept = []
-    for _ in range(8):
-        probe(views)
-        kept.append([now is then for now, then in zip(probe.pool, first, strict=True)])
-    assert kept == [[True, True]] * 4 + [[True, False]] * 3 + [[False, False]]
-
-
-@pytest.mark.parametrize("instance_norm", [False, True])
-def test_with_instance_norm_a_students_features_of_an_image_ignore_the_others(data, instance_norm):
-    probe = PoolProbe(group_of([], best(), real=data / "train"), instance_norm=instance_norm)
-    images = torch.randn(6, 3, 16, 16)
-    for student in probe.pool:
-        assert torch.allclose(student.body(images)[:2], student.body(images[:2]), atol=1e-4) == instance_norm
+        network.load_state_dict(run[snapshot] if snapshot else stage.algorithm.student.model.state_dict())
+        views = (canvas() - 0.5) / 0.25 / (2 + seed)
+        of_photos, own = network[:-1](photos / (2 + seed)).detach(), network[:-1](views)
+        variances = of_photos.var(0, correction=0)
+        of_photos, own = (x / (variances + 0.1 * variances.mean()).sqrt() for x in (of_photos, own))
+        means = of_photos.view(3, 5, -1).mean(1)
+        errors = [(own[at :: len(classes)].mean(0) - means[c]).square().sum() for at, c in enumerate(classes)]
+        loss = sum(errors) / len(classes) / (means - means.mean(0)).square().sum(1).mean()
+        if snapshot:
+            loss = loss + 0.5 * F.cross_entropy(network(views) / 3, stage.group.targets)
+        (gradient,) = torch.autograd.grad(loss, canvas.residuals[-1])
+        torch.testing.assert_close(ours, loss, rtol=2e-3, atol=0)
+        assert (taken[-1] - gradient).norm() < 0.02 * gradient.norm()
 
 
-def test_the_teachers_term_makes_it_read_the_images_as_their_class(data):
-    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
-    entropies = []
-    for weight in (0, 10):
-        settings = best(iterations=40, lr=1.0, options={"teacher_weight": weight})
-        group = group_of([teacher], settings, real=data / "train")
-        entropies.append(F.cross_entropy(teacher(recovered(group)[0]), group.targets))
-    assert entropies[1] < 0.7 * entropies[0]
+def test_the_student_learns_the_images_and_their_rivals_and_is_replaced(tmp_path):
+    stage = stage_of(tmp_path, "convnet", (1,), "none", options={"student_steps": 12, "lifetime": 24})
+    best, photos, ages = stage.algorithm, pixels_of(sorted(tmp_path.rglob("*.png")), PLAIN), []
+    for number in (2, 5, 8):
+        stage.step(number)
+        ages.append(int(best.student.model[1].num_batches_tracked))
+        if number == 5:
+            assert best.student(photos).logits.argmax(1).tolist() == [0] * 5 + [1] * 5 + [2] * 5
+    assert ages == [12, 24, 12]
 
 
-@pytest.mark.parametrize("key", [None, "teacher.weights", "squeeze.init"])
-def test_only_a_pretrained_teacher_has_that_term_by_default(config, finished, tmp_path, key):
-    changes = BEST | ({key: finished / "teacher/model.safetensors"} if key else {})
-    redistill.run(config, "default", changes)
-    redistill.run(config, "without", changes | {"recover.options.teacher_weight": 0})
-    default, without = (contents(tmp_path / run / "images", "*.png") for run in ("default", "without"))
-    assert (default == without) == (key is None)
+def test_the_augmentation_crop_is_a_resized_crop_and_a_flip():
+    """Half of the area at an aspect of 1, at the right and the top, mirrored."""
+    images, side = torch.randn(2, 3, 12, 12), 0.5**0.5
+    draws = Draws(torch.tensor([0, 0.5, 1, 0, 0]).view(5, 1, 1, 1, 1), 0, mirror=True)
+    grid = F.affine_grid(torch.tensor([[[-side, 0, 1 - side], [0, side, side - 1]]] * 2), images.shape, False)
+    expected = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    torch.testing.assert_close(Augment("crop", {}, True).changed(images, draws), expected)
 
 
-def test_learnt_labels_stay_within_their_group_and_reach_the_student(config, tmp_path, monkeypatch):
-    groups = [GroupKey((0,), range(3)), GroupKey((1, 2), range(3))]
-    monkeypatch.setattr("redistill.jobs.recover_plan.make_groups", lambda *_: groups)
-    changes = BEST | {"teacher.model": "none", "train.labels": "own", "recover.options.learn_labels": True}
-    redistill.run(config, "run", changes)
-    assert yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())["train"]["labels"] == "image"
-    logits = read_image_labels(tmp_path / "run/images").logits
-    for name, label in logits.items():
-        assert CLASSES[label.argmax()] == name.split("/")[0]
-    bee = logits["bee/class001_id000.png"][0]
-    assert bee[0] == -20 and bee[1] != 4 and bee[2] != 0
+def test_from_noise_its_images_teach_their_classes_with_no_teacher(config, tmp_path):
+    changes = BEST | {"recover.start": "noise", "recover.batch_size": 9, "relabel.epochs": 20, "train.lr": 0.005}
+    report = redistill.run(config, "run", changes | {"recover.iterations": 30, "recover.options.lr": 0.1})
+    losses = logged(tmp_path / "run", "recover")
+    assert report.top1 > 75 and np.mean(losses[-5:]) < 0.6 * np.mean(losses[:5])
+    assert not (tmp_path / "run/teacher").exists()
 
 
-def test_a_killed_run_resumed_on_two_ranks_gives_the_same_images(config, finished, tmp_path):
-    changes = BEST | {"squeeze.dir": finished / "teacher", "runtime.checkpoint_seconds": 0, "recover.batch_size": 2}
-    changes |= {"recover.options.students": 2, "recover.options.lifetime": 2}
+def test_a_stopped_run_gives_the_same_bytes(config, tmp_path, monkeypatch):
+    changes = BEST | {"recover.iterations": 10, "recover.options.student_steps": 1, "experts.epochs": 1}
     redistill.run(config, "whole", changes)
-    command = ["-m", "redistill", "recover", "--config", config, "--run-dir", "run", "--plugin", "faults"]
-    wait(start(*command, *sets(changes), FAULT="recover:10:SIGKILL"), -signal.SIGKILL)
-    wait(torchrun(2, *command, *sets(changes)))
-    assert contents(tmp_path / "run/images", "*.png") == contents(tmp_path / "whole/images", "*.png")
-
-
-def test_with_no_teacher_its_tiles_serve_a_plain_loop(cli, refused, config, data, tmp_path):
-    changes = BEST | {"teacher.model": "none", "recover.mosaic": 2}
+    for step in (2, 4):
+        with monkeypatch.context() as patch, pytest.raises(redistill.Stopped, match=str(signal.SIGTERM.value)):
+            patch.setattr(Monitor, "advance", faults.advance_with_fault(f"recover:{step}:SIGTERM"))
+            redistill.run(config, "run", changes)
     redistill.run(config, "run", changes)
-    assert not (tmp_path / "run/teacher").exists() and not (tmp_path / "run/labels").exists()
+    assert contents(tmp_path / "run/images") == contents(tmp_path / "whole/images")
+
+
+def test_it_chooses_tiles_which_a_plain_loop_gets_enlarged_and_a_pack_can_grow(cli, config, data, tmp_path):
+    redistill.run(config, "run", BEST | {"data.image_size": 32, "recover.ipc": 1, "recover.iterations": 2})
     cli("pack", "run", "--out", "set.zip")
-    cli("pull", "set.zip", "--out", "pulled")
-    whole = np.array(Image.open(tmp_path / "run/images/bee/class001_id000.png"))
-    for folder in ("run", "pulled"):
-        tiles = redistill.dataset(folder, transform=np.array)
-        assert tiles.classes == list(CLASSES) and [target for _, target in tiles] == [0] * 12 + [1] * 12 + [2] * 12
-        np.testing.assert_array_equal(tiles[13][0], whole[:8, 8:])
-    assert redistill.dataset("run")[-1][0].mode == "RGB"
-    flags = sets(changes | {"train.labels": "stored"})
-    assert "teacher.model is none" in refused("run", "--config", config, "--run-dir", "other", *flags)
+    cli("add", "set.zip", make_images(tmp_path / "new", 3, ["dog"]), "--out", "more")
+    tiles = redistill.dataset("more")
+    assert tiles.classes == [*CLASSES, "dog"] and len(tiles) == 16 and tiles[0][0].size == (32, 32)
+    assert "top-1 100.0" in wait(start(ROOT / "examples/own_loop.py", "run", data / "val", 30))
+
+
+def test_progress_is_estimated_on_held_out_images_and_changes_no_result(config, tmp_path, monkeypatch):
+    changes = {"recover.method": "dm", "train.labels": "hard", "recover.batch_size": 9, "recover.iterations": 2}
+    monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 0)
+    redistill.run(config, "without", changes)
+    monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 1e9)
+    monkeypatch.setattr("redistill.engine.preview._STEPS", 20)
+    redistill.run(config, "with", changes)
+    assert [logged(tmp_path / run, "recover", "estimated_top1") for run in ("without", "with")] == [[], [100, 100]]
+    assert contents(tmp_path / "with/images") == contents(tmp_path / "without/images")
+
+
+@pytest.mark.parametrize("key", ["recover.canvas=pixels", "recover.loss=pool_probe", "recover.options.students=2"])
+def test_a_loss_a_canvas_or_an_option_of_the_probe_chooses_the_default_algorithm(key):
+    assert load_recipe("imagenette-fast").recover.algorithm == "best"
+    varied = load_recipe("imagenette-fast", None, dict([key.split("=")])).recover
+    assert (varied.algorithm, varied.loss) == ("default", "pool_probe")

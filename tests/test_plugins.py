@@ -20,7 +20,7 @@ from redistill.labels.store import LabelStore
 from redistill.methods.registry import ALGORITHMS, CANVASES, LOSSES, STARTS
 from redistill.recipe.presets import EXPERTS, METHODS
 from redistill.recipe.stored import IMAGE_LABELS
-from redistill.training.augmentations import AUGMENTATIONS, augmentation_of
+from redistill.training.augmentations import AUGMENTATIONS, Augment
 from redistill.training.losses import STUDENT_LOSSES
 
 EXAMPLE = ROOT / "examples/feature_mean.py"
@@ -370,7 +370,7 @@ def test_an_augmentation_reaches_the_teacher_and_the_student_but_never_stored_la
 def test_dsa_makes_each_of_its_six_changes():
     images = torch.rand(64, 3, 16, 16, generator=torch.manual_seed(0)) + 1
     colour, shift, cutout, flip, scale, rotate = (
-        augmentation_of("dsa", {}, mirror=True)(images, torch.Generator().manual_seed(seed)) for seed in range(6)
+        Augment("dsa", {}, mirror=True)(images, torch.Generator().manual_seed(seed)) for seed in range(6)
     )
     assert 0.4 < (colour - images).mean((1, 2, 3)).abs().max() <= 0.5
     assert (shift < 0.5).float().mean((1, 2, 3)).max() == 1 - (14 / 16) ** 2
@@ -379,7 +379,7 @@ def test_dsa_makes_each_of_its_six_changes():
         (True, False),
         (False, True),
     }
-    assert augmentation_of("dsa", {}, mirror=False)(images, torch.Generator().manual_seed(3)).equal(images)
+    assert Augment("dsa", {}, mirror=False)(images, torch.Generator().manual_seed(3)).equal(images)
     for warped in (scale, rotate):
         assert (warped[:, :, 4:12, 4:12] >= 1).all() and (warped[:, :, 0, 0] < 1).any()
 

@@ -13,7 +13,7 @@ import redistill
 from redistill.labels.store import LabelStore
 from redistill.runtime.context import random_state
 
-# What release 2bbbfc8 logged at every fourth step, and at the last. `centroid` is from 1a0c9c8, `best` from 367f4ea.
+# What release 2bbbfc8 logged at every fourth step, and at the last. `centroid` is from 1a0c9c8, `probe` from 367f4ea.
 REFERENCES = {
     "sre2l": [12.4674, 11.7744, 11.8258],
     "cda": [9.6399, 12.1871, 11.459],
@@ -21,7 +21,7 @@ REFERENCES = {
     "fadrm": [8.2772, 7.7764, 8.3886],
     "regression": [0.1019, 0.0893, 0.1091],
     "centroid": [0.0566, 0.0515, 0.0689],
-    "best": [0.006846, 0.005624, 0.004958],
+    "probe": [0.006846, 0.005624, 0.004958],
 }
 WHOLE_VIEWS = {"recover.flip": False, "recover.jitter": [0, 0], "recover.own_crop_scale": [1, 1]}
 
@@ -38,7 +38,7 @@ def test_the_losses_are_those_that_a_release_logged(tmp_path, method):
     )
     losses = logged(tmp_path / "run", "recover")
     assert losses[::4] + losses[-1:] == pytest.approx(
-        REFERENCES[method], rel=2e-3, abs=1e-5 if method == "best" else 1e-4
+        REFERENCES[method], rel=2e-3, abs=1e-5 if method == "probe" else 1e-4
     )
 
 

@@ -239,7 +239,7 @@ def test_each_preset_makes_images_of_its_own_that_the_teacher_knows(cli, config,
     made = set()
     for method in METHODS:
         changes = {"recover.method": method, "recover.iterations": 20, "squeeze.dir": finished / "teacher"}
-        if METHODS[method]["algorithm"] not in ("default", "bank"):
+        if METHODS[method]["algorithm"] not in ("default", "best"):
             continue  # See test_papers.py.
         changes["recover.r_bn"] = 0.01  # In so few steps, auto's statistics would outweigh the class.
         cli("recover", "--config", config, "--run-dir", method, *sets(changes))

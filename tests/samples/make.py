@@ -45,7 +45,7 @@ def main():
         {f"{codec}/{name}": values for codec in codecs for name, values in replayed("run/images", codec).items()},
         "expected.safetensors",
     )
-    of_experts = {"recover.method": "bank", "recover.format": "float", "train.labels": "hard", "experts.snapshots": 2}
+    of_experts = {"recover.method": "best", "recover.format": "float", "train.labels": "hard", "experts.snapshots": 2}
     with_experts = ["run", "--config", "made-with.yaml", *sets(of_experts), "--run-dir"]
     cli([*with_experts, "with-experts"])
     advance, Monitor.advance = Monitor.advance, faults.advance_with_fault("recover:3:SIGTERM")

@@ -96,8 +96,18 @@ def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tenso
 def render_floats(images: torch.Tensor, plan: Plan, count: int, image_size: int) -> torch.Tensor:
     """The first `count` views, cropped and mixed, of float32 [images, channels, height, width]. Nothing is rounded."""
     down, across = (_weights(plan, slice(None), a, images.shape[2 + a], image_size, images.device) for a in (0, 1))
-    views = down[:, None] @ images[to_device(plan.indices, images.device)] @ across.mT[:, None]
+    views = resampled(images[to_device(plan.indices, images.device)], down, across)
     return mixed(views.permute(0, 2, 3, 1).contiguous(), plan, count).permute(0, 3, 1, 2)
+
+
+def resampled(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
+    """down · image · acrossᵀ, for each channel. Each matrix is [images or 1, new side, old side].
+
+    Any crop, resize, flip and roll is such a product. Its shapes are fixed, and its gradient is as fast as it is.
+    """
+    count, channels, height, width = images.shape
+    narrow = images.reshape(count, channels * height, width) @ across.mT
+    return down[:, None] @ narrow.view(count, channels, height, -1)
 
 
 def _weights(plan: Plan, chosen: slice, axis: int, size: int, view_size: int, device: torch.device) -> torch.Tensor:

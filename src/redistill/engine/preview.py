@@ -7,16 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from redistill.methods.group import Group
-from redistill.methods.networks import new_network
+from redistill.methods.networks import PROXY_TRAINING, new_network
 from redistill.methods.real_images import RealImages, resized
-from redistill.recipe.schema import Optimisation
-from redistill.training.augmentations import augmentation_of
 from redistill.training.optimiser import make_optimizer
 
 SHARE_OF_THE_TIME = 1 / 20
 _GUESSED_SECONDS = 3.0  # Of the first estimate, which also reads the validation images.
 _SIZE, _STEPS, _BATCH_SIZE, _VALIDATION_IMAGES = 32, 60, 50, 500
-_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
 
 
 class Preview:
@@ -45,16 +42,13 @@ class Preview:
 def _trained_and_scored(images: torch.Tensor, group: Group, validation: RealImages) -> float:
     classes, size, runtime = len(group.classes), min(_SIZE, group.view_size), group.context.runtime.without_fp16()
     network = new_network("convnet", classes, images.shape[1], size, runtime)
-    optimizer, crop = (
-        make_optimizer(network, _TRAINING, group.device),
-        augmentation_of("crop", {}, group.context.mirror),
-    )
+    optimizer, crop = make_optimizer(network, PROXY_TRAINING, group.device), group.augmentation("crop", shared=False)
     images, generator = resized(images[: len(group.targets)], size), torch.Generator(group.device).manual_seed(0)
     for step in range(_STEPS):
         rows = torch.randint(len(images), [_BATCH_SIZE], device=group.device)
         F.cross_entropy(network(crop(images[rows], generator)), rows % classes).backward()
         for parameters in optimizer.param_groups:
-            parameters["lr"] = _TRAINING.lr * (1 - step / _STEPS)
+            parameters["lr"] = PROXY_TRAINING.lr * (1 - step / _STEPS)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -3,6 +3,6 @@
 Importing this package registers the built-in parts, in the way that a plug-in registers its own.
 """
 
-from redistill.methods import bank, best, canvases, centroid, dance, dm, dsa, mtt, regression, sre2l, starts
+from redistill.methods import best, canvases, centroid, dance, dm, dsa, mtt, probe, regression, sre2l, starts
 
-__all__ = ["bank", "best", "canvases", "centroid", "dance", "dm", "dsa", "mtt", "regression", "sre2l", "starts"]
+__all__ = ["best", "canvases", "centroid", "dance", "dm", "dsa", "mtt", "probe", "regression", "sre2l", "starts"]

@@ -1,245 +1,191 @@
-"""`best`: images on whose features a ridge probe learns to classify the real ones. It runs in SRe2L's loop.
+"""`best`: images that look like their class to an expert, and also to a student that has learnt only from them.
 
-The images start as a coreset: the real images whose features best cover their class. What is optimised is the canvas
-`smooth`, sigmoid(logit(start) + residuals from full size down to 2 px, in decorrelated colours). At each step, every
-image gets a random crop and flip of its own, its *view*, and Adam minimises this file's loss, `pool_probe`.
+The expert is a copy of `recover.student` that was trained on the real images. Each step takes one network, whose
+features f are the input of its last linear layer, and augments all the images into *views*. With μ a class's mean f of
+augmented real images, m the mean of those μ, and each feature in units of its spread over the real images,
 
-The probe stands in for a student's last layer, and a pool of briefly trained students, one a step in turn, for its
-features. Let Φ be the views' features less their mean, φ a real image's less that mean, and Y the centred classes:
+    distance = mean over the classes of ‖mean f(views) − μ‖²  /  mean over the classes of ‖μ − m‖²
 
-    outputs = φ Φᵀ (Φ Φᵀ + λ I)⁻¹ Y,    λ = 0.1 × the mean diagonal of Φ Φᵀ
-    loss = the mean over real images of  2 (1 − √p),    p = softmax(8 · outputs)[the image's class]
+- On two steps in three, the network is a snapshot of the expert, and the loss is distance + 1.2 · the snapshot's
+  cross-entropy at a temperature of 3. A *draw* is one snapshot with one augmentation. A bank keeps each draw's μ.
+- On the third, a young student takes a few steps on the images, and the loss is the distance in *its* features. A
+  student learns whatever tells these few images apart, such as their blur or a stray colour. Real images lack those
+  shortcuts, so this distance removes them. The student is replaced after `lifetime` steps of its own.
 
-Unlike cross-entropy, that is bounded, so real images that no small set could teach do not take over. The student then
-takes one step on the views, and is replaced after `lifetime` steps of its own.
+Adam, with betas (0.5, 0.9) and a rate that falls to zero along a cosine, moves the canvas `smooth`: the start plus
+residuals at every resolution, under a sigmoid.
 
-A group is the classes that are optimised together. Classes outside it take part as rivals.
-A few real images of each join Φ, and a few others are classified.
-With `learn_labels`, Y is the softmax of logits that are learnt with the images, among the group's classes.
-
-A pretrained teacher would give such images wrong soft labels in relabel. To prevent that, a little of its cross-entropy
-is added, on a fifth of the views.
+In a group of under ten classes, real images of other classes join m and the student's training, as *rivals*. A
+pretrained teacher would give the images wrong soft labels, so a little of its cross-entropy is added on a few views.
 """
 
+import copy
 import math
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import nn
 
-from redistill.errors import RedistillError
+from redistill.methods.canvases import Smooth
 from redistill.methods.group import Group
+from redistill.methods.networks import PROXY_TRAINING
 from redistill.methods.real_images import resized
-from redistill.methods.registry import Needs, register_loss
-from redistill.models.convnets import InstanceNorm, convnet_widths
-from redistill.recipe.schema import Optimisation, Recover
-from redistill.recipe.types import Auto, Count, Index, Side, Weight
-from redistill.runtime.context import to_device
+from redistill.methods.registry import Distilled, Needs, needs_of_algorithm, register_algorithm
+from redistill.models.folding import fold_norms
+from redistill.models.frozen import Embedder, Embedding
+from redistill.recipe.schema import Recover
+from redistill.recipe.types import Auto, Count, Index, Positive, Weight
+from redistill.runtime.compiling import Compiled
 from redistill.training.optimiser import make_optimizer
 
-_RIDGE = 0.1
-_SHARPNESS = 8.0
-_FIRST_LOGIT = 4.0
-_LOGIT_OUTSIDE_THE_GROUP = -20.0
-_STUDENT_SIZE = 48
-_TEACHER_WEIGHT = 0.005
-_SHARE_FOR_THE_TEACHER = 0.2
-_REAL_IMAGES_A_STEP = 100
-_REAL_IMAGES_KEPT = 10_000
-_RIVALS_KEPT = 100
-_IMAGES_KEPT_OF_A_RIVAL = 30
-_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
+_TEMPERATURE = 3.0
+_STUDENT_EVERY, _STUDENT_BATCH = 3, 50
+_LEAST_CLASSES = 10
+_STEPS_A_DRAW, _DRAWS_A_SNAPSHOT = 6, 4
+_REAL_BYTES_KEPT = 200_000_000
+_SHARE_FOR_THE_TEACHER = 0.1
 
 
 def _needs(settings: Recover, image_size: int) -> Needs:
-    """A class's images are made together, so that each teaches what the others do not."""
-    return Needs(
-        real_images=True,
-        classes_together=max(10, settings.batch_size // settings.ipc),
-        slots_together=100,
-        teacher=False,
-        divides_classes=True,
-        teacher_share=_SHARE_FOR_THE_TEACHER,
-        learns_labels=bool(settings.options.get("learn_labels")),
-        keys=("candidates",),
-    )
+    needs = needs_of_algorithm(settings, experts=True, real_images=True, teacher=False)
+    return replace(needs, teacher_share=_SHARE_FOR_THE_TEACHER)
 
 
-@register_loss("pool_probe", needs=_needs)
-class PoolProbe(nn.Module):
-    """`students`: the size of the pool. `student_size`: the largest side at which they see. `rivals`: how many classes
-    from outside the group are sampled at each step."""
+@register_algorithm("best", needs=_needs)
+class Best(nn.Module):
+    """`student_steps`: those that the student takes in each of its turns. With 0 there is no student."""
+
+    bank: torch.Tensor
 
     def __init__(
         self,
         group: Group,
-        students: Annotated[int, Field(gt=0, le=256)] = 4,
-        lifetime: Count = 60,
-        student_size: Side = _STUDENT_SIZE,
-        instance_norm: bool = False,
-        rivals: Index = 10,
-        learn_labels: bool = False,
+        start: torch.Tensor,
+        lr: Positive = 0.05,
+        cross_entropy: Weight = 1.2,
+        student_steps: Index = 5,
+        lifetime: Count = 75,
         teacher_weight: Weight | Auto = "auto",
     ) -> None:
         super().__init__()
-        self._group, self._lifetime, self._instance_norm = group, lifetime, instance_norm
-        self._size = min(student_size, group.shape[-1])
-        self._targets = torch.arange(len(group.members), device=group.device) % len(group.classes)
-        self._columns = torch.tensor(group.classes, device=group.device)
-        self.labels = nn.Parameter(self._first_logits()) if learn_labels else None
-        self._steps = 0
-        self.pool = nn.ModuleList(self._new_student(number) for number in range(students))
-        self._optimizers = [make_optimizer(student, _TRAINING, group.device) for student in self.pool]
+        self.group, self.lr, self.cross_entropy = group, lr, cross_entropy
+        self.student_steps, self.turns_a_life = student_steps, max(1, lifetime // max(1, student_steps))
+        self.teacher_weight = group.teacher_weight(teacher_weight, if_pretrained=0.01)
+        self.canvas = Smooth(group.to_pixels(start))
+        self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
+        self.loss = Compiled(self.views_and_loss, len(start), group.context.runtime.compile)
 
-        others = [index for index in group.context.real.classes if index not in group.classes] if rivals else []
-        others = [others[at] for at in torch.randperm(len(others))[:_RIVALS_KEPT].tolist()]
-        each = min(group.settings.candidates, max(1, _REAL_IMAGES_KEPT // len(group.classes)))
-        self._real = [self._kept(index, each) for index in group.classes]
-        self._real_of_rivals = [self._kept(index, _IMAGES_KEPT_OF_A_RIVAL) for index in others]
-        self._rivals = rivals
-        if teacher_weight == "auto":
-            teacher_weight = _TEACHER_WEIGHT if group.context.is_pretrained else 0.0
-        if teacher_weight and not group.context.teachers:
-            raise RedistillError(
-                "recover.options.teacher_weight needs a teacher. Set teacher.model, and recover.start=coreset."
-            )
-        self._teacher_weight = teacher_weight
+        # Under the student's own augmentation, a step's views and real images all get one and the same change.
+        shared = group.student.augmentation != "none"
+        name = None if shared else "crop"
+        self.augment, self.augment_each = group.augmentation(name, shared), group.augmentation(name, shared=False)
 
-    def _first_logits(self) -> torch.Tensor:
-        logits = torch.full((len(self._targets), self._group.class_count), _LOGIT_OUTSIDE_THE_GROUP)
-        own = _FIRST_LOGIT * F.one_hot(self._targets, len(self._columns))
-        return logits.to(self._group.device).index_copy(1, self._columns, own)
+        others = [index for index in group.real_classes if index not in group.classes]
+        rivals = [others[at] for at in torch.randperm(len(others))[: max(0, _LEAST_CLASSES - len(group.classes))]]
+        self.real = group.real_levels([*group.classes, *rivals], _REAL_BYTES_KEPT)
+        self.real_a_turn = min(max(len(group.slots), 16), 40)  # Of each class. A draw of the bank has thrice as many.
+        of_rivals = self.real[len(group.classes) :, : len(group.slots)]
+        self.rival_images = group.from_pixels(resized(of_rivals.flatten(0, 1) / 255, start.shape[-1]))
+        of_rivals_classes = group.targets.new_tensor(rivals).repeat_interleave(of_rivals.shape[1])
+        self.student_targets = torch.cat([group.targets, of_rivals_classes])
 
-    def _labels_of_views(self) -> torch.Tensor:
-        """Probabilities of the group's classes."""
-        if self.labels is None:
-            return F.one_hot(self._targets, len(self._columns)).float()
-        return self.labels[:, self._columns].softmax(1)
+        network, example = group.network().eval(), start[:1].expand(2, -1, -1, -1)
+        self.snapshots = []  # A list keeps them out of `state_dict`.
+        for weights in (weights for run in group.experts for weights in run[1:]):
+            snapshot = copy.deepcopy(network).requires_grad_(False)
+            snapshot.load_state_dict(weights)
+            fold_norms(snapshot, example)
+            self.snapshots.append(Embedder(snapshot, example))
+        self.student = Embedder(network, example)
+        self.of_student = make_optimizer(self.student, PROXY_TRAINING, group.device)
 
-    def _kept(self, class_index: int, count: int) -> torch.Tensor:
-        return resized(self._group.real(class_index, count), self._size).half()
+        draws = math.ceil(group.settings.iterations / _STEPS_A_DRAW)
+        draws = draws if shared else min(draws, _DRAWS_A_SNAPSHOT * len(self.snapshots))
+        width = self.snapshots[0](example).features.shape[1]
+        self.register_buffer("bank", start.new_zeros(draws, len(group.classes) + 1, width))
 
-    def _new_student(self, number: int) -> nn.Module:
-        average_pooling = self._instance_norm or number % 2 == 1
-        student = pool_student(
-            self._group.shape[1], self._size, len(self._group.classes), average_pooling, self._instance_norm
-        )
-        return student.to(self._group.device, memory_format=torch.channels_last)  # type: ignore[no-any-return,call-overload]
-
-    def forward(self, views: torch.Tensor) -> torch.Tensor:
-        turn, number = divmod(self._steps, len(self.pool))
-        self._steps += 1
-        stagger = number * self._lifetime // len(self.pool)  # So that the students are not all reset at once.
-        if turn and (turn + stagger) % self._lifetime == 0:
-            self.pool[number] = self._new_student(number)
-            self._optimizers[number] = make_optimizer(self.pool[number], _TRAINING, self._group.device)
-        student: Any = self.pool[number]
-
-        fitted, fitted_targets, scored, scored_targets = self._draw_real()
-        features = self._features(student.train(), resized(views, self._size))
-        with torch.no_grad():  # In eval mode, it normalises with the statistics of the views that it has just seen.
-            real_features = self._features(student.eval(), torch.cat([fitted, scored]))
-        of_fitted, of_scored = real_features.split([len(fitted), len(scored)])
-        classes = len(self._real) + min(self._rivals, len(self._real_of_rivals))
-        own_labels = self._labels_of_views()
-        labels = torch.cat([F.pad(own_labels, (0, classes - len(self._real))), F.one_hot(fitted_targets, classes)])
-        outputs = ridge_outputs(torch.cat([features, of_fitted]), labels, of_scored)
-        entropies = F.cross_entropy(_SHARPNESS * outputs, scored_targets, reduction="none")
-
-        loss = _with_precomputed_gradient(
-            2 * (1 - (-entropies / 2).exp()).mean(), [views, *self.parameters(recurse=False)]
-        )
-
-        F.cross_entropy(student.head(features), own_labels.detach()).backward(inputs=list(student.parameters()))
-        self._optimizers[number].step()
-        self._optimizers[number].zero_grad()
-        return loss + self._teacher_weight * self._teachers_loss(views) if self._teacher_weight else loss
-
-    def _teachers_loss(self, views: torch.Tensor) -> torch.Tensor:
-        rows = to_device(torch.randperm(len(views))[: math.ceil(len(views) * _SHARE_FOR_THE_TEACHER)], views.device)
-        teachers = self._group.context.teachers  # Those of an ensemble take turns.
-        return F.cross_entropy(teachers[self._steps % len(teachers)](views[rows]).logits, self._group.targets[rows])
-
-    def _features(self, student: Any, images: torch.Tensor) -> torch.Tensor:
-        with self._group.context.runtime.without_fp16().autocast():
-            return student.body(images.contiguous(memory_format=torch.channels_last)).float()  # type: ignore[no-any-return]
-
-    def _draw_real(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The rivals' images that the probe is fitted on, and the images that it is scored on, each with classes."""
-        rivals = [self._real_of_rivals[at] for at in torch.randperm(len(self._real_of_rivals))[: self._rivals]]
-        each_scored = max(1, _REAL_IMAGES_A_STEP // (len(self._real) + len(rivals)))
-        each_fitted = min(len(self._group.slots), _IMAGES_KEPT_OF_A_RIVAL // 2)
-        device = self._group.device
-
-        def drawn(images: torch.Tensor, count: int) -> torch.Tensor:
-            rows = torch.randperm(len(images))[torch.arange(count) % len(images)]
-            chosen = images[to_device(rows, device)].float()
-            mirrored = to_device(torch.rand(count, 1, 1, 1) < 0.5, device) & bool(self._group.settings.flip)
-            return torch.where(mirrored, chosen.flip(3), chosen)
-
-        own = [drawn(images, each_scored) for images in self._real]
-        theirs = [drawn(images, each_fitted + each_scored) for images in rivals]
-        none = own[0][:0]  # For when there are no rivals.
-        fitted = torch.cat([none, *(images[:each_fitted] for images in theirs)])
-        scored = torch.cat([*own, *(images[each_fitted:] for images in theirs)])
-        classes = torch.arange(len(own) + len(theirs), device=device)
-        return (
-            fitted,
-            classes[len(own) :].repeat_interleave(each_fitted),
-            scored,
-            classes.repeat_interleave(each_scored),
-        )
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"steps": self._steps, "optimizers": [optimizer.state_dict() for optimizer in self._optimizers]}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._steps = state["steps"]
-        for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(own)
-
-
-def _with_precomputed_gradient(loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-    """The same value and gradient for `inputs`, but no longer through the student, which is about to change."""
-    gradients = torch.autograd.grad(loss, inputs, retain_graph=True)
-    return loss.detach() + sum(
-        ((x - x.detach()) * gradient).sum() for x, gradient in zip(inputs, gradients, strict=True)
-    )
-
-
-def ridge_outputs(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-    """[queries, classes]: what a ridge regression with a bias, from `features` to `labels`, gives, less that bias."""
-    mean = features.mean(0)
-    features, labels = features - mean, labels - labels.mean(0)
-    ridge = _RIDGE * features.square().sum(1).mean() + 1e-12
-
-    def solved(gram: torch.Tensor, right: torch.Tensor) -> torch.Tensor:  # Unlike `solve`, it never waits for a GPU.
-        result: torch.Tensor = torch.linalg.solve_ex(gram + ridge * torch.eye(len(gram), device=gram.device), right)[0]
-        return result
-
-    if len(features) <= features.shape[1]:  # The two forms are equal, and the smaller is solved.
-        return (queries - mean) @ (features.T @ solved(features @ features.T, labels))
-    return (queries - mean) @ solved(features.T @ features, features.T @ labels)
-
-
-def pool_student(
-    channels: int, image_size: int, classes: int, average_pooling: bool, instance_norm: bool
-) -> nn.ModuleDict:
-    """Like `convnet`, or with `average_pooling` a narrow Conv3. Its `body` gives features, and its `head` logits."""
-    widths = convnet_widths(image_size)
-    layers: list[nn.Module] = []
-    for number, width in enumerate(widths if average_pooling else [*widths, widths[-1]]):
-        norm = InstanceNorm(width, width) if instance_norm else nn.BatchNorm2d(width, momentum=1.0)
-        layers += [nn.Conv2d(channels, width, 3, padding=1, bias=False), norm]
-        if number >= len(widths) - 1:
-            layers += [nn.ReLU()]
-        elif average_pooling:
-            layers += [nn.ReLU(), nn.AvgPool2d(2, ceil_mode=True)]
+    def step(self) -> dict[str, torch.Tensor | float]:
+        group = self.group
+        turns = (group.step + 1) // _STUDENT_EVERY if self.student_steps else 0
+        is_students_turn = turns and (group.step + 1) % _STUDENT_EVERY == 0
+        if is_students_turn:
+            self.train_student(is_new=(turns - 1) % self.turns_a_life == 0)
+            network, seed = self.student, len(self.bank) + turns
+            # With no change to share, the real images stay as the student will be scored on them.
+            wanted = self.real_statistics(network, seed if self.augment.shared else None, self.real_a_turn)
         else:
-            layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-        channels = width
-    grid = 4 if average_pooling else 2
-    body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())
-    return nn.ModuleDict({"body": body, "head": nn.Linear(channels * grid**2, classes)})
+            lap, seed = divmod(group.step - turns, len(self.bank))
+            network = self.snapshots[-1 - seed % len(self.snapshots)]
+            if lap == 0:
+                self.bank[seed] = self.real_statistics(network, seed, 3 * self.real_a_turn)
+            wanted = self.bank[seed]
+
+        views, distance, entropy = self.loss(group.targets, network, self.drawn(seed, len(group.targets)), wanted)
+        terms = {"student_distance": distance} if is_students_turn else {"distance": distance, "cross_entropy": entropy}
+        loss = distance if is_students_turn else distance + self.cross_entropy * entropy
+        if self.teacher_weight and not is_students_turn:
+            loss = loss + self.teacher_weight * group.teachers_entropy(views, _SHARE_FOR_THE_TEACHER)
+
+        loss.backward()
+        lr = self.lr * (1 + math.cos(math.pi * group.step / group.settings.iterations)) / 2
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": loss, **terms, "lr": lr}
+
+    def views_and_loss(
+        self, targets: torch.Tensor, network: Embedder, draws: Any, wanted: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The views, the distance and the cross-entropy. It draws nothing, so it compiles as one graph."""
+        views = self.views(self.group.from_pixels(self.canvas()), draws)
+        logits, features = self.embedded(network, views)
+        errors = features.unflatten(0, (-1, len(wanted) - 1)).mean(0) - wanted[:-1]
+        return views, (errors.square() @ wanted[-1]).mean(), F.cross_entropy(logits / _TEMPERATURE, targets)
+
+    @torch.no_grad()
+    def real_statistics(self, network: Embedder, seed: int | None, count: int) -> torch.Tensor:
+        """[classes + 1, width]: each of the group's classes' μ, and then each feature's weight in the distance."""
+        levels = self.real[:, torch.randperm(self.real.shape[1], device=self.real.device)[:count]]
+        images = self.group.from_pixels(levels.flatten(0, 1) / 255)
+        views = images if seed is None else self.views(images, self.drawn(seed, len(images)))
+        features = self.embedded(network, views).features
+        means = features.unflatten(0, (len(levels), -1)).mean(1)
+        centre = means.mean(0)
+        variances = (features - centre).square().mean(0)
+        weights = 1 / (variances + 0.1 * variances.mean() + 1e-12)
+        between_classes = ((means - centre).square() @ weights).mean().clamp(min=1e-3)
+        return torch.cat([means[: len(self.group.classes)], weights[None] / between_classes])
+
+    def train_student(self, is_new: bool) -> None:
+        group = self.group
+        if is_new:
+            self.student.model.load_state_dict(group.network().state_dict())
+            self.of_student.state.clear()
+        with torch.no_grad():
+            images = torch.cat([group.from_pixels(self.canvas()), self.rival_images])
+        rows = torch.randint(len(images), [self.student_steps * _STUDENT_BATCH], device=group.device)
+        views = self.augment_each(resized(images[rows], group.student_size), group.generator)
+        self.student.train().requires_grad_()
+        for batch, targets in zip(*(x.split(_STUDENT_BATCH) for x in (views, self.student_targets[rows])), strict=True):
+            F.cross_entropy(self.student(batch).logits, targets).backward()
+            self.of_student.step()
+            self.of_student.zero_grad()
+        self.student.eval().requires_grad_(False)
+
+    def drawn(self, seed: int, count: int) -> Any:
+        """The augmentation's random numbers for `count` images. If all share one change, it follows from `seed`."""
+        generator = self.group.generator
+        if self.augment.shared:
+            generator = torch.Generator(generator.device).manual_seed(seed)
+        return self.augment.draw(generator, count, self.group.device)
+
+    def views(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
+        return self.augment.changed(resized(images, self.group.student_size), draws)
+
+    def embedded(self, network: Embedder, views: torch.Tensor) -> Embedding:
+        return Embedding.joined([network(part) for part in self.group.in_parts(views)])
+
+    def result(self) -> Distilled:
+        return Distilled(self.group.from_pixels(self.canvas()))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from redistill.errors import RedistillError
@@ -18,7 +19,9 @@ from redistill.methods.real_images import resized
 from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
 from redistill.recipe.schema import Student
-from redistill.training.augmentations import augmentation_of
+from redistill.recipe.types import Auto
+from redistill.runtime.context import to_device
+from redistill.training.augmentations import Augment
 
 _IMAGES_FOR_THE_MEAN = 1000
 _CPU_PIXELS_A_PART = 32 * 32 * 32
@@ -117,6 +120,32 @@ class Group:
             raise RedistillError(f"group.real: there are no real images of class {int(class_index)}")
         return real.drawn(int(class_index), count, size or self.view_size, self._draws)
 
+    def real_levels(self, classes: Sequence[int], most_bytes: int) -> torch.Tensor:
+        """uint8 [classes, images, channels, size, size]: real images at the student's size, each decoded once.
+
+        A class with fewer images than the largest one repeats them.
+        """
+        real, size = self.context.real, self.student_size
+        orders = [real.shuffled(index) for index in classes]
+        count = min(max(map(len, orders)), max(1, most_bytes // (len(classes) * self.shape[1] * size**2)))
+        decoded = (real.levels(order[:count], size) for order in orders)
+        return torch.stack([levels[torch.arange(count, device=self.device) % len(levels)] for levels in decoded])
+
+    def teacher_weight(self, stated: float | Auto, if_pretrained: float) -> float:
+        """The weight of `teachers_entropy`. A teacher that squeeze trained from scratch needs none."""
+        weight = if_pretrained * self.context.is_pretrained if stated == "auto" else stated
+        if weight and not self.context.teachers:
+            raise RedistillError(
+                "recover.options.teacher_weight needs a teacher. Set teacher.model, and recover.start=coreset."
+            )
+        return weight
+
+    def teachers_entropy(self, views: torch.Tensor, share: float) -> torch.Tensor:
+        """The teacher's cross-entropy on a random share of the views. An ensemble's teachers take turns."""
+        rows = to_device(torch.randperm(len(views))[: math.ceil(len(views) * share)], self.device)
+        teacher = self.context.teachers[(self.step + 1) % len(self.context.teachers)]
+        return F.cross_entropy(teacher(resized(views[rows], self.view_size)).logits, self.targets[rows])
+
     @property
     def experts(self) -> Sequence[Sequence[State]]:
         """`experts[run][snapshot]`: state dicts that load into `network()`, from its first weights to its last.
@@ -175,15 +204,17 @@ class Group:
         """A view [classes, images of a class, …] of a tensor that has a row for each of the group's images."""
         return rows.unflatten(0, (-1, len(self.classes))).transpose(0, 1)
 
+    def augmentation(self, name: str | None, shared: bool) -> Augment:
+        options = {} if name or self.student.options == "auto" else self.student.options
+        return Augment(name or self.student.augmentation, options, self.context.mirror, shared)
+
     def augment(self, *batches: torch.Tensor, name: str | None = None, seed: int | None = None) -> Any:
         """`recover.student`'s augmentation, or the named one, at that student's size. It is differentiable.
 
         Several batches give a tuple, and all their images get one and the same draw. A lone batch gives a tensor, and
         each of its images gets a draw of its own, as in training. With a `seed`, every image gets that seed's draw.
         """
-        options = {} if name or self.student.options == "auto" else self.student.options
-        shared = len(batches) > 1 or seed is not None
-        augment = augmentation_of(name or self.student.augmentation, options, self.context.mirror, shared)
+        augment = self.augmentation(name, shared=len(batches) > 1 or seed is not None)
         seed = int(torch.randint(2**62, (), generator=self._draws)) if seed is None else seed
         generator = torch.Generator(self.generator.device)
         changed = [augment(resized(batch, self.student_size), generator.manual_seed(seed)) for batch in batches]

@@ -8,7 +8,7 @@ from redistill.errors import RedistillError
 from redistill.recipe.schema import Recover
 
 _SMALLEST_TILE = 56
-_SMALLEST_LEARNT_TILE = 14
+_SMALLEST_LEARNT_TILE = 16
 
 
 class Mosaic(NamedTuple):

@@ -8,7 +8,11 @@ from torch import nn
 from redistill.methods.real_images import resized
 from redistill.models.frozen import Embedding, place
 from redistill.models.registry import build_model, input_channels, logits_of
+from redistill.recipe.schema import Optimisation
 from redistill.runtime.context import Runtime
+
+PROXY_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
+"""How recover trains a student of its own, which has only a few dozen steps to learn in."""
 
 
 def new_network(name: str, classes: int, channels: int, image_size: int, runtime: Runtime) -> nn.Module:

@@ -66,12 +66,12 @@ class RealImages:
         if key in self._cached and self._cached[key] is None:
             used = sum(cached.nbytes for cached in self._cached.values() if cached is not None)
             if used + len(images) * preprocessing.channels * size**2 <= self._cache_bytes:
-                self._cached[key] = self._levels(images, size)
+                self._cached[key] = self.levels(images, size)
         if (cached := self._cached.setdefault(key, None)) is None:
-            return self._space.from_pixels(self._levels(images[chosen.numpy()], size) / 255)
+            return self._space.from_pixels(self.levels(images[chosen.numpy()], size) / 255)
         return self._space.from_pixels(cached[to_device(chosen, cached.device)] / 255)
 
-    def _levels(self, images: np.ndarray, size: int) -> torch.Tensor:
+    def levels(self, images: np.ndarray, size: int) -> torch.Tensor:
         """uint8 centres. Uncached images pass through this too, so that no result depends on the cache."""
         batches = self._cropper.in_batches(self.centres(images), size, 256)
         return torch.cat([(self._space.preprocessing.to_pixels(batch) * 255).round().byte() for batch in batches])

@@ -91,24 +91,33 @@ def register_algorithm(
     `state_dict`, and each optimiser among its attributes, is saved with each checkpoint. Its keywords are set by
     `recover.options`. `needs` is for an algorithm whose needs depend on the settings.
     """
+    declared = experts, whole_set, real_images, batchnorm, classes_together, teacher
+    return ALGORITHMS.decorator(name, needs or (lambda settings, image_size: needs_of_algorithm(settings, *declared)))
 
-    def declared(settings: Recover, image_size: int) -> Needs:
-        """All the images of a class are in one group, with as many classes as `recover.batch_size` has room for."""
-        return Needs(
-            real_images,
-            batchnorm,
-            classes_together=min(max(1, settings.batch_size // settings.ipc), classes_together or settings.batch_size),
-            slots_together=settings.ipc,
-            teacher=teacher,
-            divides_classes=True,
-            teacher_share=float(teacher),
-            student=True,
-            experts=experts,
-            whole_set=whole_set,
-            keys=("iterations",),
-        )
 
-    return ALGORITHMS.decorator(name, needs or declared)
+def needs_of_algorithm(
+    settings: Recover,
+    experts: bool = False,
+    whole_set: bool = False,
+    real_images: bool = False,
+    batchnorm: bool = False,
+    classes_together: int | None = None,
+    teacher: bool = True,
+) -> Needs:
+    """All the images of a class are in one group, with as many classes as `recover.batch_size` has room for."""
+    return Needs(
+        real_images,
+        batchnorm,
+        classes_together=min(max(1, settings.batch_size // settings.ipc), classes_together or settings.batch_size),
+        slots_together=settings.ipc,
+        teacher=teacher,
+        divides_classes=True,
+        teacher_share=float(teacher),
+        student=True,
+        experts=experts,
+        whole_set=whole_set,
+        keys=("iterations",),
+    )
 
 
 def register_start(

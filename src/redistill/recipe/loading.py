@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from redistill.errors import RedistillError, nearest
-from redistill.recipe.presets import EXPERTS, METHODS
+from redistill.recipe.presets import EXPERTS, METHODS, PROBE_OPTIONS
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import (
     FORMAT_1_DEFAULTS,
@@ -168,6 +168,9 @@ def resolve(layers: Iterable[Layer]) -> Recipe:
                 entries[key] = Entry({}, entry.origin)
             elif _is_setting(key, entry):
                 entries[key] = entry
+    algorithm, chosen = (entries.get(f"recover.{key}", Entry(None, "")) for key in ("algorithm", "options"))
+    if algorithm.value == "best" and isinstance(chosen.value, Mapping) and PROBE_OPTIONS & chosen.value.keys():
+        entries["recover.algorithm"] = Entry(DEFAULTS["recover.algorithm"], chosen.origin)
     tree: dict[str, Any] = {}
     for key, entry in entries.items():
         section, _, name = key.rpartition(".")

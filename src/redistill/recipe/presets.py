@@ -12,6 +12,8 @@ METHODS: dict[str, dict[str, Any]] = {}
 """The `recover` keys that each `recover.method` sets. Each states every part, so that choosing one undoes any other."""
 EXPERTS: dict[str, dict[str, Any]] = {}
 """The `experts` keys that it sets."""
+PROBE_OPTIONS = {"students", "student_size", "instance_norm", "rivals", "learn_labels"}
+"""Only the loss `pool_probe` has these. Beside `best`, each chooses SRe2L's loop with that loss."""
 
 
 def register_method(name: str, **recover_keys: Any) -> None:
@@ -35,9 +37,9 @@ def register_method(name: str, **recover_keys: Any) -> None:
 
 
 _BUILT_IN: set[str] = set()
-_OF_BANK = {"runs": 1, "optimizer": "muon", "lr": 0.006, "momentum": 0.85, "weight_decay": 0.1, "schedule": "linear"}
+_OF_BEST = {"runs": 1, "optimizer": "muon", "lr": 0.006, "momentum": 0.85, "weight_decay": 0.1, "schedule": "linear"}
 # Their augmentation crops. It also blurs a little, so that they learn no texture that is too fine for a tile to hold.
-_OF_BANK |= {"warmup_epochs": 0, "crop": "none", "flip": False, "augmentation": "auto"}
+_OF_BEST |= {"snapshots": 7, "warmup_epochs": 0, "crop": "none", "flip": False, "augmentation": "auto"}
 _PLAIN_SGD = {"optimizer": "sgd", "lr": 0.01, "warmup_epochs": 0, "crop": "none", "flip": False, "balance": False}
 # The paper's experts train for 50 epochs at a constant rate, but no step looks past the 21st.
 _OF_MTT = _PLAIN_SGD | {"runs": 100, "epochs": 21, "snapshots": 22, "batch_size": 256, "augmentation": "dsa"}
@@ -50,9 +52,9 @@ register_method("cda", curriculum="cosine")
 register_method("rded", start="patches", optimise=False)
 register_method("lpld", statistics="class")
 register_method("fadrm", start="patches", rounds="auto")
-register_method("best", start="coreset", canvas="smooth", loss="pool_probe", views="own", lr_scale=0.1)
-register_method("mosaic", **METHODS["best"] | {"mosaic": "auto"})
-register_method("bank", **METHODS["best"] | {"algorithm": "bank", "start": "real", "mosaic": "auto"}, experts=_OF_BANK)
+register_method("probe", start="coreset", canvas="smooth", loss="pool_probe", views="own", lr_scale=0.1)
+register_method("mosaic", **METHODS["probe"] | {"mosaic": "auto"})
+register_method("best", **METHODS["mosaic"] | {"algorithm": "best"}, experts=_OF_BEST)
 register_method("regression", start="spanning", loss="regression", views="own", lr_scale=0.08)
 register_method("centroid", start="nearest", loss="centroid", views="own", lr_scale=0.18, canvas="levels", levels=5)
 register_method("dm", algorithm="dm", start="real", format="float")

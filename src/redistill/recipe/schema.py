@@ -284,7 +284,7 @@ class Recover(Section):
     of those beside it to vary the method."""
     algorithm: PartName = "default"
     """What takes each step. `default` is SRe2L's loop, in which Adam moves `canvas` against `loss`. The others are
-    `bank`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms. Setting `loss` or `canvas` chooses the default."""
+    `best`, `dm`, `dsa`, `mtt`, `dance`, and registered algorithms. Setting `loss` or `canvas` chooses the default."""
     student: Student | Auto = "auto"
     """The `model`, `augmentation`, augmentation's `options` and `image_size` that an algorithm makes the images for,
     as in `recover.student.model=conv3`. auto copies them from `train` when recover first runs."""

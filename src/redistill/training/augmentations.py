@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from redistill.batches.render import resampled
 from redistill.batches.views import Batch
 from redistill.errors import RedistillError
 from redistill.models.info import Preprocessing
 from redistill.recipe.parts import Registry
-
-Augment = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 
 AUGMENTATIONS: Registry[bool] = Registry("train.augmentation", arguments=2)
 """Each with whether it comes before the mix. A built-in one takes `Draws` in place of the generator."""
@@ -28,44 +27,55 @@ def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..
 
 
 class Draws(NamedTuple):
-    generator: torch.Generator
-    rows: int
-    """The number of images, or 1 if they all share one draw."""
+    """All the random numbers of one call of a built-in augmentation, which then only computes."""
+
+    uniform: torch.Tensor
+    """float32 [7, images, 1, 1, 1], from 0 to 1. If all the images share one draw, [7, 1, 1, 1, 1]."""
+    number: int
+    """From 0 to 5. It follows from the seed, so that the host need not wait for the device."""
     mirror: bool
     """Whether an image may be mirrored."""
 
-    def uniform(self, count: int, like: torch.Tensor) -> torch.Tensor:
-        """float32 [count, rows, 1, 1, 1], from 0 to 1."""
-        return torch.rand(count, self.rows, 1, 1, 1, generator=self.generator, device=like.device)
-
     def choice(self, *changes: "Change") -> "Change":
-        """By the seed, so that the host need not wait for the device."""
-        return changes[self.generator.initial_seed() % len(changes)]
+        return changes[self.number % len(changes)]
+
+    def after(self, used: int) -> "Draws":
+        return Draws(self.uniform[used:], self.number, self.mirror)
 
 
-def augmentation_of(name: str, options: Mapping[str, Any], mirror: bool, shared: bool = False) -> Augment:
-    """With `shared`, every image gets the same draw."""
-    part = AUGMENTATIONS[name]
-    function = part.with_options(options, "train")
+class Augment:
+    """A named augmentation. Call it with images and a generator. With `shared`, every image gets the same draw."""
 
-    def seeded_alike(image: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        with torch.random.fork_rng([image.device] if image.is_cuda else []):  # torchvision draws from the global one.
-            torch.manual_seed(generator.initial_seed())
-            return function(image, generator.manual_seed(generator.initial_seed()))
+    def __init__(self, name: str, options: Mapping[str, Any], mirror: bool, shared: bool = False) -> None:
+        self.name, self.mirror, self.shared = name, mirror, shared
+        self._is_plug_in = bool(AUGMENTATIONS[name].code)
+        self._function = AUGMENTATIONS[name].with_options(options, "train")
 
-    def augment(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        if not part.code:
-            changed = function(images, Draws(generator, 1 if shared else len(images), mirror))
-        elif shared:
-            changed = torch.cat([seeded_alike(image, generator) for image in images.split(1)])
+    def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        return self.changed(images, self.draw(generator, len(images), images.device))
+
+    def draw(self, generator: torch.Generator, images: int, device: torch.device) -> Draws | torch.Generator:
+        """A plug-in draws for itself, from the generator."""
+        if self._is_plug_in:
+            return generator
+        uniform = torch.rand(7, 1 if self.shared else images, 1, 1, 1, generator=generator, device=device)
+        return Draws(uniform, generator.initial_seed() % 6, self.mirror)
+
+    def changed(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
+        if self._is_plug_in and self.shared:
+            changed = torch.cat([self._seeded_alike(image, draws) for image in images.split(1)])
         else:
-            changed = function(images, generator)
-        if getattr(changed, "shape", None) != images.shape:
+            changed = self._function(images, draws)
+        if not torch.is_tensor(changed) or changed.shape != images.shape:
             got = list(changed.shape) if torch.is_tensor(changed) else type(changed).__name__
-            raise RedistillError(f"train.augmentation {name} must give images of {list(images.shape)}, not {got}")
+            raise RedistillError(f"train.augmentation {self.name} must give images of {list(images.shape)}, not {got}")
         return changed.float().contiguous(memory_format=torch.channels_last)
 
-    return augment
+    def _seeded_alike(self, image: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        with torch.random.fork_rng([image.device] if image.is_cuda else []):  # torchvision draws from the global one.
+            torch.manual_seed(generator.initial_seed())
+            changed: torch.Tensor = self._function(image, generator.manual_seed(generator.initial_seed()))
+        return changed
 
 
 @register_augmentation("none")
@@ -82,44 +92,46 @@ def dsa(images: torch.Tensor, draws: Draws) -> torch.Tensor:
 @register_augmentation("idc", before_mix=True)
 def idc(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """IDC's, for its student (Kim et al., 2022): a flip, the colour changes, and one of shift, scale and rotation."""
-    return draws.choice(_shift, _scale, _rotate)(_colour(_flip(images, draws), draws), draws)
+    return draws.choice(_shift, _scale, _rotate)(_colour(_flip(images, draws), draws.after(1)), draws.after(4))
 
 
 @register_augmentation("idc-matching")
 def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """What IDC and DANCE use while they make images."""
-    return _cutout(_shift(_colour(images, draws), draws), draws)
+    return _cutout(_shift(_colour(images, draws), draws.after(3)), draws.after(5))
 
 
 @register_augmentation("crop")
 def crop(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """A random resized crop of half to all of the area, and a flip."""
-    area, aspect, x, y = draws.uniform(4, images)
-    area, aspect = (1 + area) / 2, (4 / 3) ** (2 * aspect - 1)
-    width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
-    matrix = [width, 0 * x, (1 - width) * (2 * x - 1), 0 * x, height, (1 - height) * (2 * y - 1)]
-    return _warped(_flip(images, draws), matrix, "border")
+    area, aspect, x, y, flip = draws.uniform[:5, :, 0]
+    sides = ((1 + area) / 2 * (4 / 3) ** torch.stack([2 * aspect - 1, 1 - 2 * aspect])).sqrt().clamp(max=1)
+    size, starts = images.shape[-1], (1 - sides) * torch.stack([x, y])
+    pixels = torch.arange(size, device=images.device)
+    centres = (starts * size - 0.5 + sides * (pixels[:, None] + 0.5)).clamp(0, size - 1)
+    across, down = (1 - (centres - pixels).abs()).clamp(min=0)
+    return resampled(images, down, torch.where(flip < 0.5, across.flip(1), across) if draws.mirror else across)
 
 
 Change = Callable[[torch.Tensor, Draws], torch.Tensor]
 
 
 def _colour(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    brightness, saturation, contrast = draws.uniform(3, images)
+    brightness, saturation, contrast = draws.uniform[:3]
     images = images + (brightness - 0.5)
     images = torch.lerp(images.mean(1, keepdim=True), images, 2 * saturation)
     return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast + 0.5)
 
 
 def _flip(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    return torch.where(draws.uniform(1, images)[0] < 0.5, images.flip(3), images) if draws.mirror else images
+    return torch.where(draws.uniform[0] < 0.5, images.flip(3), images) if draws.mirror else images
 
 
 def _cutout(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """A square of half the side, around any point."""
     size = images.shape[2]
     width, at = round(size / 2), torch.arange(size, device=images.device)
-    top, left = (draws.uniform(2, images) * (size + 1 - width % 2)).floor() - width // 2
+    top, left = (draws.uniform[:2] * (size + 1 - width % 2)).floor() - width // 2
     in_rows, in_columns = (at[:, None] >= top) & (at[:, None] < top + width), (at >= left) & (at < left + width)
     return images * ~(in_rows & in_columns)
 
@@ -128,25 +140,25 @@ def _shift(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """By whole pixels, up to an eighth of the side."""
     size = images.shape[2]
     most = int(size / 8 + 0.5)
-    x, y = ((draws.uniform(2, images) * (2 * most + 1)).floor() - most) * 2 / size
+    x, y = ((draws.uniform[:2] * (2 * most + 1)).floor() - most) * 2 / size
     return _warped(images, [0 * x + 1, 0 * x, x, 0 * x, 0 * x + 1, y])
 
 
 def _scale(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Each axis by 1 / 1.2 to 1.2."""
-    x, y = 1 / 1.2 + draws.uniform(2, images) * (1.2 - 1 / 1.2)
+    x, y = 1 / 1.2 + draws.uniform[:2] * (1.2 - 1 / 1.2)
     return _warped(images, [x, 0 * x, 0 * x, 0 * x, y, 0 * x])
 
 
 def _rotate(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    angle = (2 * draws.uniform(1, images)[0] - 1) * math.radians(15)
+    angle = (2 * draws.uniform[0] - 1) * math.radians(15)
     return _warped(images, [angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle])
 
 
-def _warped(images: torch.Tensor, matrix: list[torch.Tensor], outside: str = "zeros") -> torch.Tensor:
+def _warped(images: torch.Tensor, matrix: list[torch.Tensor]) -> torch.Tensor:
     maps = torch.stack(matrix, 1).view(-1, 2, 3)
     grid = F.affine_grid(maps, [len(maps), *images.shape[1:]], align_corners=False)
-    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), padding_mode=outside, align_corners=False)
+    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
 
 
 _PHASES = 4

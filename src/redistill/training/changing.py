@@ -14,7 +14,7 @@ from redistill.batches.views import Batch, Views
 from redistill.fetcher import BatchKey
 from redistill.labels.plan import Plan
 from redistill.runtime.context import Runtime
-from redistill.training.augmentations import AUGMENTATIONS, augmentation_of
+from redistill.training.augmentations import AUGMENTATIONS, Augment
 
 Chosen = tuple[str, Mapping[str, Any], bool]
 """An augmentation's name and options, and whether it may mirror."""
@@ -31,7 +31,7 @@ def changed_batches(
     render: Callable[[Plan, int], torch.Tensor] | None = None,
 ) -> Generator[Batch, None, None]:
     """`render` draws a plan's first so many views anew."""
-    name, augment = augmentation[0], augmentation_of(*augmentation)
+    name, augment = augmentation[0], Augment(*augmentation)
     generator = torch.Generator(runtime.device)
     views.mixes = not AUGMENTATIONS[name].needs
     with closing(stream(views, keys, runtime)) as batches:
