@@ -6,7 +6,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-ALL=(quickstart best kernel tests speed speed-compiled)
+ALL=(quickstart best kernel tests speed speed-best speed-compiled best-graphs)
 CALL_SECONDS=${CALL_SECONDS:-570}
 MOST_SECONDS=360  # For one check, so that one that hangs leaves time for others.
 LEAST_SECONDS=60  # With less time left, no check starts.
@@ -44,7 +44,11 @@ left_out=()
 for name in "${checks[@]}"; do
     case $name in
         quickstart) arguments=(-m redistill run --run-dir "$(mktemp -d)") ;;
-        best) arguments=(-m redistill run --run-dir "$(mktemp -d)" --set recover.method=best train.labels=hard) ;;
+        best) arguments=(-m redistill run --run-dir "$(mktemp -d)" --set recover.method=best train.labels=hard
+                         recover.iterations=300 runtime.precision=bf16) ;;
+        best-graphs) arguments=(-m redistill run --run-dir "$(mktemp -d)" --set recover.method=best train.labels=hard
+                                recover.iterations=300 runtime.precision=bf16 runtime.compile=true) ;;
+        speed-best) arguments=(benchmarks/best.py --rounds 3) ;;
         kernel) arguments=(-m pytest -v -m cuda tests/test_kernel.py) ;;
         # Only the files that hold such tests, since others import what a GPU machine may lack.
         tests) mapfile -t files < <(grep -l 'mark\.cuda' tests/test_*.py | grep -v test_kernel.py)

@@ -20,7 +20,7 @@ from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
 from redistill.methods.real_images import RealImages
-from redistill.methods.views import draw_views
+from redistill.methods.views import draw_views, views_of
 from redistill.models.info import Preprocessing
 from redistill.models.registry import build_model
 from redistill.models.whitening import Space
@@ -178,7 +178,7 @@ def group_of(models, settings, classes=(0, 1, 2), slots=range(2), real=None, run
 
 def views_at(step, images, group):
     group.begin_step(step)
-    return draw_views(images, group)
+    return views_of(images, draw_views(images.shape[-1], group))
 
 
 def recovered(group):

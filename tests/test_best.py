@@ -91,9 +91,11 @@ def test_the_student_learns_the_images_and_their_rivals_and_is_replaced(tmp_path
 def test_the_augmentation_crop_is_a_resized_crop_and_a_flip():
     """Half of the area at an aspect of 1, at the right and the top, mirrored."""
     images, side = torch.randn(2, 3, 12, 12), 0.5**0.5
-    draws = Draws(torch.tensor([0, 0.5, 1, 0, 0]).view(5, 1, 1, 1, 1), 0, mirror=True)
-    grid = F.affine_grid(torch.tensor([[[-side, 0, 1 - side], [0, side, side - 1]]] * 2), images.shape, False)
-    expected = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    draws = Draws(torch.tensor([0, 0.5, 1, 0, 0]).view(5, 1, 1, 1, 1), 0, mirror=True, size=18)
+    grid = F.affine_grid(torch.tensor([[[-side, 0, 1 - side], [0, side, side - 1]]] * 2), [2, 3, 18, 18], False)
+    expected = F.grid_sample(
+        F.interpolate(images, 18, mode="bilinear"), grid, padding_mode="border", align_corners=False
+    )
     torch.testing.assert_close(Augment("crop", {}, True).changed(images, draws), expected)
 
 

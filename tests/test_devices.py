@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import faults
 import pytest
 import torch
-from support import cpu_runtime, logged, plain_teacher, recovered, start, student, torchrun, trained, wait
+from support import cpu_runtime, logged, make_images, plain_teacher, recovered, start, student, torchrun, trained, wait
 
 import redistill
 from redistill.batches.planner import RandomPlanner
@@ -19,6 +20,7 @@ from redistill.models.frozen import Labeller
 from redistill.models.whitening import Space
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Augmentation, Recover, Train
+from redistill.runtime.metrics import Monitor
 from redistill.sources.folder import FolderSource
 from redistill.training.learner import Learner
 
@@ -133,6 +135,29 @@ def test_a_whole_run_on_the_gpu_has_the_cpus_losses(cli, config, finished, tmp_p
     for stage in ("recover", "train"):
         assert logged(tmp_path / "gpu", stage)[:1] == pytest.approx(logged(tmp_path / "cpu", stage)[:1], rel=0.1)
     assert "sampled batches agree" in cli("verify", "gpu", "--teacher")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.model": "conv3_in", "train.augmentation": "dsa"},
+        {"data.whiten": "zca", "recover.method": "dm"},
+        {"train.labels": "image"},
+        {"recover.method": "probe", "recover.options.learn_labels": True, "train.labels": "own"},
+        {"runtime.compile": True, "runtime.precision": "bf16"},
+    ],
+)
+def test_on_the_gpu_a_stopped_run_resumes_and_takes_more_classes(config, tmp_path, monkeypatch, changes):
+    """Each group has one class, so the others are its rivals."""
+    plain = {"recover.method": "best", "train.labels": "hard", "experts.epochs": 2, "runtime.device": "cuda"}
+    changes = plain | {"relabel.epochs": 20, "train.lr": 0.005} | changes
+    with monkeypatch.context() as patch, pytest.raises(redistill.Stopped):
+        patch.setattr(Monitor, "advance", faults.advance_with_fault("recover:4:SIGTERM"))
+        redistill.run(config, "run", changes)
+    assert redistill.run(config, "run", changes).top1 > 60
+    if "data.whiten" not in changes:
+        assert len(redistill.add("run", make_images(tmp_path / "new", 4, ["dog"]), out="more").classes) == 4
 
 
 @pytest.mark.cuda

@@ -147,6 +147,14 @@ def test_a_view_is_one_flip_and_roll_for_the_whole_batch():
     assert len(seen) == 18
 
 
+@pytest.mark.parametrize("side", [9, 16, 40])
+def test_a_views_matrices_give_what_slicing_does(side, monkeypatch):
+    group, images = group_of([MODELS["convnet"]()], Recover(image_size=side)), torch.randn(6, 3, side, side)
+    by_matrices = [views_at(step, images, group) for step in range(6)]
+    monkeypatch.setattr("redistill.methods.views._SMALL_SIZE", 0)
+    torch.testing.assert_close(by_matrices, [views_at(step, images, group) for step in range(6)])
+
+
 def test_curricula_follow_their_formulas():
     for step in (0, 250, 799):
         u = step / 800

@@ -16,7 +16,7 @@ from redistill.methods.grouping import GroupKey, make_groups
 from redistill.methods.parts import starting_images
 from redistill.methods.regression import regression_errors
 from redistill.methods.starts import covering_order, herding_order, k_center_order, spanning_order
-from redistill.methods.views import own_crops
+from redistill.methods.views import ViewDraws, own_maps, views_of
 from redistill.models.frozen import Embedder, Embedding
 from redistill.models.registry import build_model
 from redistill.recipe.presets import METHODS
@@ -113,7 +113,7 @@ def test_each_candidate_is_embedded_once_however_many_groups_there_are(config, f
 
 def test_own_crops_are_resized_crops():
     x, boxes = torch.randn(2, 3, 16, 16), np.array([[1, 4, 12, 10], [0, 0, 16, 16]])
-    views = own_crops(x, boxes, np.array([True, False]))
+    views = views_of(x, ViewDraws([own_maps(boxes, np.array([True, False]), 16)], 16, 16))
     expected = F.interpolate(x[:1, :, 1:13, 4:14], 16, mode="bilinear").flip(3)
     # At its edge, a view also blends in the pixels just outside the box.
     torch.testing.assert_close(views[:1, :, 1:-1, 1:-1], expected[:, :, 1:-1, 1:-1])

@@ -57,7 +57,9 @@ def test_gpu_check_installs_nothing_and_goes_on_past_a_failure(script):
         "kernel: failed",
         "tests: passed",
         "speed: passed",
+        "speed-best: passed",
         "speed-compiled: passed",
+        "best-graphs: passed",
     ]
     assert status == 1 and results.count("| a row |") == 2 and "bad pixels" in results and "timm>=9" in results
     assert "-m pip" not in calls and "-m cuda tests/test_on_gpu.py\n" in calls
@@ -65,9 +67,8 @@ def test_gpu_check_installs_nothing_and_goes_on_past_a_failure(script):
 
 def test_gpu_check_names_what_it_had_no_time_or_no_pytest_for(script):
     status, printed = script("gpu-check.sh", f"{GPU} *hypothesis*) exit 1;;", "out", CALL_SECONDS="0")
-    assert (
-        status == 1 and "tests: skipped" in printed and printed.endswith("out quickstart best speed speed-compiled\n")
-    )
+    assert status == 1 and "tests: skipped" in printed
+    assert printed.endswith("out quickstart best speed speed-best speed-compiled best-graphs\n")
     status, printed = script("gpu-check.sh", GPU, "out", "speed")
     assert status == 0 and printed.count("###") == 1 and "speed: passed" in Path("out/results.md").read_text()
 

@@ -16,6 +16,7 @@ from timm.data import ImageNetInfo
 from torch import nn
 
 from redistill import RedistillError, register_model
+from redistill.jobs.networks import initial_model
 from redistill.models import registry, weights
 from redistill.models.classes import Classes
 from redistill.models.info import Preprocessing
@@ -310,3 +311,11 @@ def test_recorded_classes_conflict_unless_they_mean_the_same():
     assert "2 classes" in pets.conflict(Classes.numbered(3))
     assert pets.conflict(pets) is None and pets.conflict(Classes.numbered(2)) is None
     assert Classes(names=("n01440764",)).conflict(Classes(names=("tench, Tinca tinca",))) is None
+
+
+def test_a_new_head_on_pretrained_weights_starts_small(tmp_path):
+    name = "timm/mobilenetv3_small_050"  # timm draws a head of two classes from ±0.7.
+    torch.save(build_model(name, 5, 3, 32).state_dict(), tmp_path / "weights.pt")
+    assert initial_model(name, None, 2, 3, 32).classifier.weight.std() > 0.3
+    tuned = initial_model(name, str(tmp_path / "weights.pt"), 2, 3, 32)
+    assert tuned.classifier.weight.std().item() == pytest.approx(0.01)

@@ -1,7 +1,13 @@
 """Agreement, the target and a paper's table, against values that are worked out by hand."""
 
-import pytest
+import json
 
+import numpy as np
+import pytest
+from PIL import Image
+from support import contents, make_images, sets
+
+import redistill
 from redistill.comparison import plots, tables, worth
 
 
@@ -71,3 +77,36 @@ def test_columns_have_their_best_in_bold_and_a_shared_stage_counts_once():
     ]
     assert r"a\_b & 30.0 & \textbf{60.0} & 11 s & 200 s" in tables.as_latex(rows, "recover.ipc")
     assert r"10 & \textbf{60.0} & \textbf{59.0} & 120 s \\" in tables.as_latex(rows, "train.model")
+
+
+@pytest.mark.parametrize(("method", "across"), [("coreset", 1), ("random", 2)])
+def test_a_coreset_lists_its_files_as_it_grows_and_no_pack_does(cli, config, data, tmp_path, method, across):
+    changes = {"recover.method": method, "teacher.model": "none", "train.labels": "hard", "data.val": None}
+    changes |= {"recover.mosaic": across, "recover.image_size": 16 * across, "relabel.epochs": 1}
+    cli("recover", "--config", config, "--run-dir", "run", *sets(changes | {"recover.ipc": 1}))
+    redistill.run(config, "run", changes | {"recover.ipc": 2})
+    chosen = json.loads((tmp_path / "run/images/chosen.json").read_text())
+    assert len(chosen) == 6
+    for name, files in chosen.items():
+        photos = np.stack([Image.open(file) for file in files]).reshape(across, across, 16, 16, 3)
+        np.testing.assert_array_equal(Image.open(tmp_path / "run/images" / name), np.hstack(np.hstack(photos)))
+    cli("pack", "run", "--out", "set.zip")
+    packed = (tmp_path / "set.zip").read_bytes()
+    assert b"chosen.json" not in packed and bytes(data) not in packed
+    cli("pull", "set.zip", "--out", "pulled")
+    cli("verify", "pulled")
+
+
+def test_fkd_labels_all_the_training_photos_and_no_held_out_one(cli, refused, data, finished, tmp_path):
+    weights = finished / "teacher/model.safetensors"
+    small = {"teacher.model": "convnet", "squeeze.init": weights, "train.model": "convnet", "train.init": weights}
+    small |= {"data.image_size": 16, "train.image_size": 12, "relabel.epochs": 2, "runtime.precision": "fp32"}
+    photos = make_images(tmp_path / "photos", 10, seed=5)
+    before = contents(photos)
+    printed = cli("run", "--config", "fkd", *sets(small | {"data.train": photos}))
+    assert "(2 epochs of 27 images)" in printed and "on 3 validation images" in printed
+    assert "will run" not in cli("run", "--run-dir", "runs/fkd") and contents(photos) == before
+    cli("verify", "runs/fkd", "--teacher")
+    cli("pack", "runs/fkd", "--out", "set.zip")
+    assert f"Set data.train={data / 'train'}" in refused("run", "--config", "fkd", *sets(small | {"data.train": data}))
+    assert "needs real images" in refused("run", "--config", "fkd", "--run-dir", "other")

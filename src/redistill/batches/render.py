@@ -106,8 +106,21 @@ def resampled(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) ->
     Any crop, resize, flip and roll is such a product. Its shapes are fixed, and its gradient is as fast as it is.
     """
     count, channels, height, width = images.shape
-    narrow = images.reshape(count, channels * height, width) @ across.mT
-    return down[:, None] @ narrow.view(count, channels, height, -1)
+    narrow = images.transpose(1, 2).reshape(count, height * channels, width) @ across.mT
+    return (down @ narrow.view(count, height, -1)).unflatten(2, (channels, -1)).transpose(1, 2)
+
+
+def resizing(side: int, new_side: int, device: torch.device) -> torch.Tensor:
+    """float32 [new_side, side]: the matrix of a bilinear resize, with antialiasing if it shrinks."""
+    identity = torch.eye(side, device=device)[None, None]
+    return F.interpolate(identity, (new_side, side), mode="bilinear", antialias=new_side < side)[0, 0]
+
+
+def resized(images: torch.Tensor, image_size: int) -> torch.Tensor:
+    if images.shape[-2:] == (image_size, image_size):
+        return images
+    shrinks = image_size < max(images.shape[-2:])
+    return F.interpolate(images, (image_size, image_size), mode="bilinear", antialias=shrinks)
 
 
 def _weights(plan: Plan, chosen: slice, axis: int, size: int, view_size: int, device: torch.device) -> torch.Tensor:

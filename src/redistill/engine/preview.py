@@ -6,9 +6,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from redistill.batches.render import resized
 from redistill.methods.group import Group
 from redistill.methods.networks import PROXY_TRAINING, new_network
-from redistill.methods.real_images import RealImages, resized
+from redistill.methods.real_images import RealImages
+from redistill.training.augmentations import Augment
 from redistill.training.optimiser import make_optimizer
 
 SHARE_OF_THE_TIME = 1 / 20
@@ -42,7 +44,7 @@ class Preview:
 def _trained_and_scored(images: torch.Tensor, group: Group, validation: RealImages) -> float:
     classes, size, runtime = len(group.classes), min(_SIZE, group.view_size), group.context.runtime.without_fp16()
     network = new_network("convnet", classes, images.shape[1], size, runtime)
-    optimizer, crop = make_optimizer(network, PROXY_TRAINING, group.device), group.augmentation("crop", shared=False)
+    optimizer, crop = make_optimizer(network, PROXY_TRAINING, group.device), Augment("crop", {}, group.context.mirror)
     images, generator = resized(images[: len(group.targets)], size), torch.Generator(group.device).manual_seed(0)
     for step in range(_STEPS):
         rows = torch.randint(len(images), [_BATCH_SIZE], device=group.device)

@@ -172,11 +172,7 @@ class FolderImages(ImagesInfo):
     def identity(self) -> str:  # type: ignore[override]
         """Recover's identity while its folder is as it left it; otherwise the folder's contents."""
         manifest, images = self._manifest, self.listed
-        as_left = (
-            manifest
-            and manifest.spec.extent
-            and set(images.names) == {n for n in manifest.files if not n.endswith(".safetensors")}
-        )
+        as_left = manifest and manifest.spec.extent and set(images.names) == {n for n in manifest.files if "/" in n}
         if manifest and as_left and not manifest.problems(self.folder, deep=images.is_small):
             return manifest.spec.identity
         identity = images.fingerprint()

@@ -15,6 +15,8 @@ from redistill.sources.sample import Sample, sample_of
 from redistill.sources.split import Split
 
 _LARGEST_FROM_SCRATCH = 64
+# Some libraries start a head of few classes with large weights, whose first gradients wreck a pretrained backbone.
+_LARGEST_HEAD_STD = 0.01
 
 
 def choose_preprocessing(settings: Data, split: Split, model: str, known: Preprocessing | None) -> Preprocessing:
@@ -79,6 +81,9 @@ def initial_model(name: str, init: str | None, classes: int, channels: int, imag
     if init:
         head = weights.head_tensors(name, channels, image_size)
         weights.load_state(name, model, weights.fetch_state(name, init, image_size), init, fresh=head)
+        for key, weight in model.state_dict().items():
+            if key in head and weight.ndim > 1:
+                weight.mul_((_LARGEST_HEAD_STD / weight.std()).clamp(max=1))
     return model
 
 

@@ -54,23 +54,24 @@ class RecoverJob(Job):
         with runtime.ranks.apart(), background_writes(), closing(context):
             for keys in passes:
                 runtime.watch.stop_if_asked()
-                made = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor, preview)
-                self.results.save(keys, made, context.space, self._checkpoint(keys))
+                made, chosen = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor, preview)
+                self.results.save(keys, made, chosen, context.space, self._checkpoint(keys))
         if self.teacher and self.needs[-1].teacher_share == 1 and any(needs.has_parts for needs in self.needs):
             self._report_recognition(runtime)
         with runtime.ranks.apart():
             if runtime.ranks.first:
-                self.results.finish(self.groups, context.space, runtime)
+                self.results.finish(self.groups, context.space, self.inputs.split, runtime)
 
     def _make(
         self, keys: list[GroupKey], context: RecoverContext, runtime: Runtime, monitor: Monitor, preview: Preview
-    ) -> Distilled:
+    ) -> tuple[Distilled, list[int]]:
+        """Also the real images that were chosen, if the result is just those."""
         settings = self.recipe.recover
         if not settings.optimise:  # RDED, random images and the coresets choose real images, and stop.
-            start = starting_images(Group(keys[0], context))
+            start = starting_images(group := Group(keys[0], context))
             monitor.advance(len(start))
             monitor.numbers()
-            return Distilled(start)
+            return Distilled(start), group.chosen
 
         total, (logs, pictures) = settings.iterations, (10, 2) if len(self.groups) > 10 else (50, 10)
         remedy = "Lower recover.lr or the loss's weights, such as recover.r_bn, or set runtime.precision=fp32."
@@ -90,7 +91,7 @@ class RecoverJob(Job):
         driver.run(lambda number: (rows, stage.step(number)), stage.state, looks)
         if context.real_images:
             context.real_images.forget()
-        return stage.result()
+        return stage.result(), []
 
     def _validation(self, context: RecoverContext) -> RealImages | None:
         with suppress(RedistillError):  # Train says what is wrong with them.

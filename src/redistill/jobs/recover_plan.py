@@ -25,7 +25,7 @@ from redistill.models.registry import model_code, takes_size
 from redistill.recipe.loading import changed
 from redistill.recipe.parts import checked_options
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
-from redistill.recipe.stored import IMAGE_LABELS, STORED
+from redistill.recipe.stored import CHOSEN, IMAGE_LABELS, STORED
 from redistill.runtime.console import notice
 from redistill.sources.decode import require_encoder
 from redistill.sources.folder import FolderSource
@@ -123,6 +123,7 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
     is_plug_in = settings.optimise and bool(chosen_parts(settings)[-1].code)
     may_have_labels = labeller is not None or ((needs[-1].learns_labels or is_plug_in) and not copies)
     others = [IMAGE_LABELS] * may_have_labels + [ORIGINAL] * recipe.keeps_values + [STORED] * needs[-1].student
+    others += [CHOSEN] * (not settings.optimise)
 
     def names() -> list[str]:
         return [*results.names(groups), *copies]

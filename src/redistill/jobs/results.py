@@ -1,5 +1,6 @@
 """Recover's files: each group's images, and what an algorithm returns beside them."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,10 +22,11 @@ from redistill.methods.registry import Distilled
 from redistill.models.info import ModelInfo, State
 from redistill.models.whitening import Space
 from redistill.recipe.schema import Recipe
-from redistill.recipe.stored import IMAGE_LABELS, STORED
+from redistill.recipe.stored import CHOSEN, IMAGE_LABELS, STORED
 from redistill.runtime.context import Runtime
 from redistill.sources.decode import encode
 from redistill.sources.folder import FolderSource
+from redistill.sources.split import Split
 from redistill.store.checkpoints import Checkpoint, load_checkpoint, write_checkpoint
 from redistill.store.files import in_background, locked
 from redistill.store.manifest import FileEntry
@@ -32,7 +34,7 @@ from redistill.store.output import Output
 
 # Until the ranks meet, a group's other results wait in a checkpoint. Labels are under their image's name, and no such
 # name begins with a dot.
-_VALUES, _RATE, _STORED = ".values/", ".student_lr", ".stored/"
+_VALUES, _RATE, _STORED, _CHOSEN = ".values/", ".student_lr", ".stored/", ".chosen/"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Results:
         return self.output.checkpoint(f"labels-{key.name}")
 
     @torch.no_grad()
-    def save(self, keys: list[GroupKey], made: Distilled, space: Space, checkpoint: Path) -> None:
+    def save(self, keys: list[GroupKey], made: Distilled, chosen: list[int], space: Space, checkpoint: Path) -> None:
         """One pass's results. Its `checkpoint` goes once they are on disk."""
         settings, output, names, classes = self.recipe.recover, self.output, self.names(keys), len(keys[0].classes)
         if not all(part is None or part.isfinite().all() for part in (made.images, made.labels)):
@@ -73,6 +75,9 @@ class Results:
         others = {f"{_STORED}{name}": tensor for name, tensor in (made.stored or {}).items()}
         if made.labels is not None:
             others |= dict(zip(names, self.mosaic.labels_by_image(made.labels.float(), classes), strict=True))
+        if chosen:
+            of_tiles = self.mosaic.labels_by_image(torch.tensor(chosen), classes)
+            others |= {f"{_CHOSEN}{name}": indices for name, indices in zip(names, of_tiles, strict=True)}
         if made.student_lr is not None:
             others[_RATE] = torch.as_tensor(made.student_lr, dtype=torch.float64).reshape(())
         if self.recipe.keeps_values:
@@ -90,7 +95,7 @@ class Results:
 
         in_background(write)
 
-    def finish(self, groups: list[GroupKey], space: Space, runtime: Runtime) -> None:
+    def finish(self, groups: list[GroupKey], space: Space, split: Split, runtime: Runtime) -> None:
         output, folder, names = self.output, self.output.folder, self.names(groups)
         files = {name: FileEntry.of((folder / name).read_bytes()) for name in names}
         files |= {name: output.write(name, file.read_bytes()) for name, file in self.copies.items()}
@@ -102,12 +107,7 @@ class Results:
         if rates := [part[_RATE].item() for part in waiting.values() if _RATE in part]:
             details["student_lr"] = statistics.fmean(rates)
         if self.recipe.keeps_values:
-            values = {
-                name.removeprefix(_VALUES): v
-                for part in waiting.values()
-                for name, v in part.items()
-                if name.startswith(_VALUES)
-            }
+            values = _with_prefix(_VALUES, waiting)
             files[ORIGINAL] = output.write(ORIGINAL, pack_original(values, space, self._images(names)))
         stored = {
             (f"{group}/" if len(groups) > 1 else "") + name.removeprefix(_STORED): tensor
@@ -119,12 +119,20 @@ class Results:
             files[STORED] = output.write(STORED, safetensors.torch.save(stored))
             details["stored_bytes"] = sum(tensor.nbytes for tensor in stored.values())
 
+        chosen = {
+            name: [split.train.path(position) for position in split.train.positions[indices].tolist()]
+            for name, indices in _with_prefix(_CHOSEN, waiting).items()
+        }
+
         with locked(folder, ".lock-manifest", wait_seconds=600):  # Other jobs may be finishing too.
             if earlier := output.manifest():
                 files |= earlier.files
             if labels:
                 labels.logits.update(older.logits if (older := read_image_labels(folder)) else {})
                 files[IMAGE_LABELS] = output.write(IMAGE_LABELS, labels.pack())
+            if chosen:
+                chosen |= json.loads((folder / CHOSEN).read_bytes()) if CHOSEN in files else {}
+                files[CHOSEN] = output.write(CHOSEN, json.dumps(chosen, indent=1, sort_keys=True).encode())
             output.finish(files, details)
 
     def _images(self, names: Sequence[str]) -> FolderSource:
@@ -140,3 +148,9 @@ class Results:
         columns = range(len(classes)) if self.recipe.relabel.all_logits else self.classes
         own, named = self._images([*names]), {at: classes[at] for at in columns}
         return teacher_labels(own, self.mosaic.across, self.labeller, named, bool(self.recipe.data.mirror), runtime)
+
+
+def _with_prefix(prefix: str, waiting: dict[str, State]) -> State:
+    """All the groups' tensors whose names begin so, under the rest of their names."""
+    tensors = {name: tensor for part in waiting.values() for name, tensor in part.items()}
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -28,16 +28,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from redistill.batches.render import resized
 from redistill.methods.canvases import Smooth
 from redistill.methods.group import Group
 from redistill.methods.networks import PROXY_TRAINING
-from redistill.methods.real_images import resized
 from redistill.methods.registry import Distilled, Needs, needs_of_algorithm, register_algorithm
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding
 from redistill.recipe.schema import Recover
 from redistill.recipe.types import Auto, Count, Index, Positive, Weight
-from redistill.runtime.compiling import Compiled
 from redistill.training.optimiser import make_optimizer
 
 _TEMPERATURE = 3.0
@@ -75,7 +74,7 @@ class Best(nn.Module):
         self.teacher_weight = group.teacher_weight(teacher_weight, if_pretrained=0.01)
         self.canvas = Smooth(group.to_pixels(start))
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
-        self.loss = Compiled(self.views_and_loss, len(start), group.context.runtime.compile)
+        self.loss = group.context.runtime.compiled(self.views_and_loss, len(start))
 
         # Under the student's own augmentation, a step's views and real images all get one and the same change.
         shared = group.student.augmentation != "none"
@@ -139,7 +138,7 @@ class Best(nn.Module):
         self, targets: torch.Tensor, network: Embedder, draws: Any, wanted: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The views, the distance and the cross-entropy. It draws nothing, so it compiles as one graph."""
-        views = self.views(self.group.from_pixels(self.canvas()), draws)
+        views = self.augment.changed(self.group.from_pixels(self.canvas()), draws)
         logits, features = self.embedded(network, views)
         errors = features.unflatten(0, (-1, len(wanted) - 1)).mean(0) - wanted[:-1]
         return views, (errors.square() @ wanted[-1]).mean(), F.cross_entropy(logits / _TEMPERATURE, targets)
@@ -149,7 +148,7 @@ class Best(nn.Module):
         """[classes + 1, width]: each of the group's classes' μ, and then each feature's weight in the distance."""
         levels = self.real[:, torch.randperm(self.real.shape[1], device=self.real.device)[:count]]
         images = self.group.from_pixels(levels.flatten(0, 1) / 255)
-        views = images if seed is None else self.views(images, self.drawn(seed, len(images)))
+        views = images if seed is None else self.augment.changed(images, self.drawn(seed, len(images)))
         features = self.embedded(network, views).features
         means = features.unflatten(0, (len(levels), -1)).mean(1)
         centre = means.mean(0)
@@ -166,7 +165,7 @@ class Best(nn.Module):
         with torch.no_grad():
             images = torch.cat([group.from_pixels(self.canvas()), self.rival_images])
         rows = torch.randint(len(images), [self.student_steps * _STUDENT_BATCH], device=group.device)
-        views = self.augment_each(resized(images[rows], group.student_size), group.generator)
+        views = self.augment_each(images[rows], group.generator)
         self.student.train().requires_grad_()
         for batch, targets in zip(*(x.split(_STUDENT_BATCH) for x in (views, self.student_targets[rows])), strict=True):
             F.cross_entropy(self.student(batch).logits, targets).backward()
@@ -180,9 +179,6 @@ class Best(nn.Module):
         if self.augment.shared:
             generator = torch.Generator(generator.device).manual_seed(seed)
         return self.augment.draw(generator, count, self.group.device)
-
-    def views(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
-        return self.augment.changed(resized(images, self.group.student_size), draws)
 
     def embedded(self, network: Embedder, views: torch.Tensor) -> Embedding:
         return Embedding.joined([network(part) for part in self.group.in_parts(views)])

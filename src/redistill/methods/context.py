@@ -60,7 +60,7 @@ class RecoverTeacher:
     def compiled(self, function: Callable[..., Any]) -> Compiled:
         """`function`, whose first argument is the views, compiled once for all groups if the run compiles."""
         if function not in self._compiled:
-            self._compiled[function] = Compiled(function, self._batch_size, self._runtime.compile)
+            self._compiled[function] = self._runtime.compiled(function, self._batch_size)
         return self._compiled[function]
 
     def remembered(self, topic: str, key: Hashable, compute: Callable[[], T]) -> T:

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from redistill.batches.render import resized
 from redistill.errors import RedistillError
 from redistill.methods.context import RecoverContext, RecoverTeacher
 from redistill.methods.grouping import GroupKey
 from redistill.methods.networks import embed, new_network
-from redistill.methods.real_images import resized
 from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
 from redistill.recipe.schema import Student
@@ -63,6 +63,8 @@ class Group:
         self.loss_scaler = context.runtime.scaler
         self.to_pixels, self.from_pixels = context.space.to_pixels, context.space.from_pixels
         """Between the space that networks see, and pixels from 0 to 1."""
+        self.chosen: list[int] = []
+        """If the start chose one real image for each row: their indices among the training images."""
         self._teacher_number = 0
         self._stand_in: RecoverTeacher | None = None
         self._step = [0]  # Shared with the copies that `with_teacher` makes.
@@ -206,7 +208,7 @@ class Group:
 
     def augmentation(self, name: str | None, shared: bool) -> Augment:
         options = {} if name or self.student.options == "auto" else self.student.options
-        return Augment(name or self.student.augmentation, options, self.context.mirror, shared)
+        return Augment(name or self.student.augmentation, options, self.context.mirror, shared, self.student_size)
 
     def augment(self, *batches: torch.Tensor, name: str | None = None, seed: int | None = None) -> Any:
         """`recover.student`'s augmentation, or the named one, at that student's size. It is differentiable.
@@ -217,12 +219,17 @@ class Group:
         augment = self.augmentation(name, shared=len(batches) > 1 or seed is not None)
         seed = int(torch.randint(2**62, (), generator=self._draws)) if seed is None else seed
         generator = torch.Generator(self.generator.device)
-        changed = [augment(resized(batch, self.student_size), generator.manual_seed(seed)) for batch in batches]
+        changed = [augment(batch, generator.manual_seed(seed)) for batch in batches]
         return changed[0] if len(batches) == 1 else tuple(changed)
 
     def clamp(self, images: torch.Tensor) -> torch.Tensor:
         """To between black and white. Whitened images have no such range, and stay as they are."""
         return images.clamp(*self.context.space.bounds)
+
+    def chosen_start(self, crops: np.ndarray) -> torch.Tensor:
+        """A start whose rows are these crops of real images. It records which images those are."""
+        self.chosen[:] = crops[:, 0].tolist()
+        return self.context.real.cut(crops, self.shape[-1])
 
     def candidate_crops(self, class_index: int) -> np.ndarray:
         """int64 [n, 5]: the image and centre box of each of a class's `recover.candidates`."""

@@ -55,5 +55,5 @@ class Mosaic(NamedTuple):
         return grid.permute(0, 3, 4, 1, 5, 2, 6).reshape(-1, tiles.shape[1], self.image_size, self.image_size)
 
     def labels_by_image(self, labels: torch.Tensor, classes: int) -> torch.Tensor:
-        """[images, tiles, width] from the [tiles of all images, width] of a group, in the order of `assembled`."""
+        """[images, tiles, …] from the [tiles of all images, …] of a group, in the order of `assembled`."""
         return labels.unflatten(0, (-1, self.tiles, classes)).transpose(1, 2).flatten(0, 1)

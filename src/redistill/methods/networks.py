@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from redistill.methods.real_images import resized
+from redistill.batches.render import resized
 from redistill.models.frozen import Embedding, place
 from redistill.models.registry import build_model, input_channels, logits_of
 from redistill.recipe.schema import Optimisation

@@ -85,6 +85,7 @@ class Objective(nn.Module):
             self._losses.append(part.with_options(settings.options, "recover")(group.with_teacher(number)))
             if not callable(self._losses[-1]):
                 raise RedistillError(f"{self._name} must return a function of the views, or a module")
+        self.turns = len(self._losses)
         modules = [loss for loss in self._losses if isinstance(loss, nn.Module)]
         self.modules_with_state = nn.ModuleList(modules).to(group.device)
         self.labels = [self._learnt_labels(loss) for loss in modules if getattr(loss, "labels", None) is not None]
@@ -96,9 +97,9 @@ class Objective(nn.Module):
             loss.labels = nn.Parameter(loss.labels.detach().to(self._group.device))
         return loss.labels.requires_grad_()
 
-    def forward(self, views: torch.Tensor) -> dict[str, torch.Tensor]:
-        """`loss`, and the named scalars of which it is the sum."""
-        result = self._losses[self._group.step % len(self._losses)](views)
+    def forward(self, views: torch.Tensor, turn: int = 0) -> dict[str, torch.Tensor]:
+        """`loss`, and the named scalars of which it is the sum. `turn`: which teacher's, below `turns`."""
+        result = self._losses[turn](views)
         terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not terms or not all(torch.is_tensor(term) and term.ndim == 0 for term in terms.values()):
             raise RedistillError(f"{self._name} must give a scalar tensor, or a dict of them. Take a mean.")

@@ -28,9 +28,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import nn
 
+from redistill.batches.render import resized
 from redistill.methods.group import Group
 from redistill.methods.networks import PROXY_TRAINING
-from redistill.methods.real_images import resized
 from redistill.methods.registry import Needs, register_loss
 from redistill.models.convnets import InstanceNorm, convnet_widths
 from redistill.recipe.schema import Recover

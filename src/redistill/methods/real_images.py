@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from redistill.batches.crops import Cropper
 from redistill.batches.planner import centre_crops, resized_crops
@@ -82,11 +81,3 @@ class RealImages:
 
     def close(self) -> None:
         self._cropper.close()
-
-
-def resized(images: torch.Tensor, image_size: int) -> torch.Tensor:
-    if images.shape[-2:] == (image_size, image_size):
-        return images
-    return F.interpolate(
-        images, (image_size, image_size), mode="bilinear", antialias=image_size < max(images.shape[-2:])
-    )

@@ -22,13 +22,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from redistill.batches.render import resized
 from redistill.methods import schedules
 from redistill.methods.context import RecoverTeacher
 from redistill.methods.group import Group
 from redistill.methods.parts import Canvas, Objective
-from redistill.methods.real_images import resized
 from redistill.methods.registry import Distilled, Needs, register_algorithm, register_loss
-from redistill.methods.views import draw_views
+from redistill.methods.views import draw_views, views_of
 from redistill.models.statistics import Moments
 from redistill.recipe.schema import Recover
 
@@ -59,7 +59,7 @@ class Descent(nn.Module):
         self.begin_round(resized(start, self.rounds[current_round]))
 
     def begin_round(self, images: torch.Tensor) -> None:
-        self.canvas = Canvas(images, self.group)
+        self.canvas, self.side = Canvas(images, self.group), images.shape[-1]
         self.learnt = [*self.canvas.optimised(), *self.objective.labels]  # A loss may learn labels too.
         self.optimizer = torch.optim.Adam(self.learnt, betas=(0.5, 0.9), fused=self.group.has_fused_optimizers)
 
@@ -69,7 +69,8 @@ class Descent(nn.Module):
             self.begin_round(resized(self.canvas().detach(), size).lerp(resized(self.start, size), settings.residual))
             group.reseed(group.step)
 
-        terms = self.objective(draw_views(self.canvas(), group))
+        draws = draw_views(self.side, group)
+        terms = self.objective(views_of(self.canvas(), draws), group.step % self.objective.turns)
         self.scaler.scale(terms["loss"]).backward(inputs=self.learnt)
         self.optimizer.param_groups[0]["lr"] = lr = schedules.learning_rate(settings, group.step)
         self.scaler.step(self.optimizer)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from redistill.batches.render import resized
 from redistill.errors import RedistillError
 from redistill.methods import centroid, schedules
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
-from redistill.methods.real_images import resized
 from redistill.methods.registry import Needs, register_start
 from redistill.recipe.schema import Recover
 from redistill.runtime.context import random_state, to_device
@@ -35,7 +35,7 @@ def random_real(group: Group) -> torch.Tensor:
     real = group.context.real
     orders = {index: real.shuffled(index) for index in group.classes}
     images = np.array([orders[index].take(slot, mode="wrap") for index, slot in group.members])
-    return real.cut(real.centres(images), group.shape[-1])
+    return group.chosen_start(real.centres(images))
 
 
 def _needs_patches(settings: Recover, image_size: int) -> Needs:
@@ -121,7 +121,7 @@ def chosen_images(group: Group, order: Order, centred: bool = False) -> torch.Te
         features = torch.cat(seen, dim=1).cpu().double()
         chosen[index] = group.candidate_crops(index)[order(features, min(group.slots.stop, len(features)))]
     crops = np.stack([chosen[index].take(slot, 0, mode="wrap") for index, slot in group.members])
-    return group.context.real.cut(crops, group.shape[-1])
+    return group.chosen_start(crops)
 
 
 @register_start("coreset", needs=lambda *settings: replace(needs_candidates(*settings), teacher=False))
@@ -200,4 +200,4 @@ def spanning_order(features: torch.Tensor, count: int) -> list[int]:
 @register_start("nearest", needs=centroid.needs)
 def nearest(group: Group) -> torch.Tensor:
     """The real image nearest the mean feature of its part of the class."""
-    return group.context.real.cut(centroid.centroids(group).nearest, group.shape[-1])
+    return group.chosen_start(centroid.centroids(group).nearest)

@@ -1,65 +1,101 @@
-"""What the teacher is shown of the images at each step of recover. It is differentiable, and is not compiled."""
+"""What the teacher is shown of the images at each step of recover.
+
+`draw_views` takes all of a step's random numbers, on the host. `views_of` then only computes, differentiably, on
+tensors whose shapes never change. Only large images on a CPU are sliced instead.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from redistill.batches.planner import resized_crops
+from redistill.batches.render import resampled, resized, resizing
 from redistill.methods import schedules
 from redistill.methods.group import Group
-from redistill.methods.real_images import resized
 from redistill.runtime.context import random_state, to_device
 
-
-def draw_views(images: torch.Tensor, group: Group) -> torch.Tensor:
-    """`images`: float32 [n, channels, size, size]. Groups that share a pass each draw views of their own."""
-    if len(group.together) == 1:
-        return _views_of(images, group, group.step)
-    parts = zip(images.chunk(len(group.together)), group.together, strict=True)
-    return torch.cat([_views_of(part, one, group.step) for part, one in parts])
+_CPU = torch.device("cpu")
+_SMALL_SIZE = 64
 
 
-def _views_of(images: torch.Tensor, group: Group, step: int) -> torch.Tensor:
-    random = random_state(group.context.seed, "recover", *group.position, step)
-    size = max(1, round(images.shape[-1] * group.view_size / group.shape[-1]))  # A smaller round has smaller views.
-    draw = _own_views if group.settings.views == "own" else _shared_view
-    views = draw(images, group, random, schedules.crop_scale(group.settings, step), size)
-    if not group.context.takes(size):
-        views = resized(views, group.view_size)
-    return views.contiguous(memory_format=torch.channels_last)
+class _Shared(NamedTuple):
+    """SRe2L's view: one resized crop, flip and roll for all the images."""
+
+    box: list[int]
+    flip: bool
+    shifts: list[int]
+
+    def matrices(self, side: int, size: int) -> torch.Tensor:
+        """[1, 2, size, side]: what it does to the rows, and to the columns."""
+        down, across = (
+            F.pad(resizing(length, size, _CPU), (start, side - start - length))
+            for start, length in (self.box[::2], self.box[1::2])
+        )
+        across = across.flip(0) if self.flip else across
+        return torch.stack([down.roll(self.shifts[0], 0), across.roll(self.shifts[1], 0)])[None]
+
+    def sliced(self, images: torch.Tensor, size: int) -> torch.Tensor:
+        """The same as those matrices give. For large images, a CPU does this in less than half the time."""
+        top, left, height, width = self.box
+        images = resized(images[:, :, top : top + height, left : left + width], size)
+        images = images.flip(3) if self.flip else images
+        return images.permute(0, 2, 3, 1).roll(self.shifts, (1, 2)).permute(0, 3, 1, 2)
 
 
-def _shared_view(
-    images: torch.Tensor, group: Group, random: np.random.RandomState, scale: tuple[float, float] | None, size: int
-) -> torch.Tensor:
-    """SRe2L's: one resized crop, flip and roll for all the images."""
-    if scale is not None:
-        top, left, height, width = resized_crops(random, np.array([images.shape[-2:]]), scale)[0].tolist()
-        images = images[:, :, top : top + height, left : left + width]
-    images = resized(images, size)
-    if random.random_sample() < 0.5 and group.settings.flip:
-        images = images.flip(3)
-    least, most = schedules.jitter(group.settings, group.view_size)
-    shifts = random.randint(least, most + 1, 2, np.int64).tolist()
-    return images.permute(0, 2, 3, 1).roll(shifts, (1, 2)).permute(0, 3, 1, 2)
+class ViewDraws(NamedTuple):
+    changes: list[torch.Tensor | _Shared]
+    """For each group in the pass: its images' own affine maps, [images, 2, 3], or their shared view."""
+    size: int
+    """The side of a view."""
+    shown_size: int
+    """The side at which the teacher gets it."""
 
 
-def _own_views(
-    images: torch.Tensor, group: Group, random: np.random.RandomState, scale: tuple[float, float] | None, size: int
-) -> torch.Tensor:
-    """A resized crop and flip for each image."""
-    assert scale is not None
-    boxes = resized_crops(random, np.full((len(images), 2), images.shape[-1]), scale)
-    flips = (random.random_sample(len(images)) < 0.5) & bool(group.settings.flip)
-    return resized(own_crops(images, boxes, flips, size), size)
+def draw_views(side: int, group: Group) -> ViewDraws:
+    """For images of that side. Groups that share a pass each draw views of their own."""
+    settings, size = group.settings, max(1, round(side * group.view_size / group.shape[-1]))
+    scale = schedules.crop_scale(settings, group.step)
+    changes: list[torch.Tensor | _Shared] = []
+    for one in group.together:
+        random = random_state(group.context.seed, "recover", *one.position, group.step)
+        count = one.shape[0] if settings.views == "own" else 1
+        boxes = resized_crops(random, np.full((count, 2), side), scale) if scale else np.array([[0, 0, side, side]])
+        flips = (random.random_sample(count) < 0.5) & bool(settings.flip)
+        if settings.views == "own":
+            changes.append(to_device(own_maps(boxes, flips, side), group.device))
+            continue
+        least, most = schedules.jitter(settings, group.view_size)
+        view = _Shared(boxes[0].tolist(), bool(flips[0]), random.randint(least, most + 1, 2, np.int64).tolist())
+        by_slices = group.device.type == "cpu" and side > _SMALL_SIZE
+        changes.append(view if by_slices else to_device(view.matrices(side, size), group.device))
+    return ViewDraws(changes, size, size if group.context.takes(size) else group.view_size)
 
 
-def own_crops(images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray, image_size: int = 0) -> torch.Tensor:
-    """Each square image's own box, enlarged to its size or to a larger `side`, in one differentiable call."""
-    image_size = max(image_size, images.shape[-1])
-    top, left, height, width = boxes.T / images.shape[-1]
+def views_of(images: torch.Tensor, draws: ViewDraws) -> torch.Tensor:
+    """`images`: float32 [n, channels, side, side]."""
+    if len(draws.changes) == 1:
+        views = _changed(images, draws.changes[0], draws.size)
+    else:
+        parts = zip(images.chunk(len(draws.changes)), draws.changes, strict=True)
+        views = torch.cat([_changed(part, change, draws.size) for part, change in parts])
+    return resized(views, draws.shown_size).contiguous(memory_format=torch.channels_last)
+
+
+def _changed(images: torch.Tensor, change: torch.Tensor | _Shared, size: int) -> torch.Tensor:
+    if isinstance(change, _Shared):
+        return change.sliced(images, size)
+    if change.ndim == 4:
+        return resampled(images, *change.unbind(1))
+    side = max(size, images.shape[-1])  # Sampling does not antialias, so it never shrinks.
+    grid = F.affine_grid(change, [*images.shape[:2], side, side], align_corners=False)
+    return resized(F.grid_sample(images, grid, padding_mode="border", align_corners=False), size)
+
+
+def own_maps(boxes: np.ndarray, flips: np.ndarray, side: int) -> torch.Tensor:
+    """The affine maps that give each square image's own box, and flip."""
+    top, left, height, width = boxes.T / side
     zero = np.zeros(len(boxes))
     maps = [[np.where(flips, -width, width), zero, 2 * left + width - 1], [zero, height, 2 * top + height - 1]]
-    affine = to_device(np.array(maps, np.float32).transpose(2, 0, 1).copy(), images.device)
-    grid = F.affine_grid(affine, [*images.shape[:2], image_size, image_size], align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return torch.from_numpy(np.array(maps, np.float32).transpose(2, 0, 1).copy())

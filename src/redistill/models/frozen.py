@@ -13,7 +13,6 @@ from redistill.errors import RedistillError
 from redistill.models.folding import fold_norms
 from redistill.models.info import Preprocessing
 from redistill.models.registry import logits_of
-from redistill.runtime.compiling import Compiled
 from redistill.runtime.context import Runtime
 
 _PIXELS_A_CALL = {"cpu": 8 * 224 * 224, "cuda": 256 * 224 * 224}  # Larger calls need more memory, for little gain.
@@ -70,7 +69,7 @@ class Labeller:
         place(self._models, device)
         self.chunk = images_a_call(self.preprocessing.image_size, device, times=2)
         compiled_size = self.batch_size if self.train_mode else min(self.batch_size, self.chunk)
-        self._call = Compiled(self._forward, compiled_size, self.runtime.compile)
+        self._call = self.runtime.compiled(self._forward, compiled_size)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:
         with self.runtime.autocast():
@@ -162,7 +161,7 @@ class Backbone:
         self._channels = channels
         self._runtime = runtime
         self.batch_size = images_a_call(image_size, runtime.device)
-        self._call = Compiled(self._forward, self.batch_size, runtime.compile)
+        self._call = runtime.compiled(self._forward, self.batch_size)
 
     def _forward(self, images: torch.Tensor) -> torch.Tensor:
         with self._runtime.autocast():

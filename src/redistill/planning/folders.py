@@ -8,7 +8,7 @@ from pathlib import Path
 from redistill.errors import RedistillError
 from redistill.jobs.images import are_given
 from redistill.jobs.job import Job
-from redistill.recipe.schema import STAGES, Recipe
+from redistill.recipe.schema import ALL_REAL_IMAGES, STAGES, Recipe
 from redistill.recipe.stored import is_run_folder
 from redistill.runtime.metrics import events_folder, metrics_file
 from redistill.sources.listing import has_images
@@ -31,6 +31,8 @@ def log_name(recipe: Recipe, stage: str) -> str:
 
 def check_places(recipe: Recipe) -> None:
     """What can be told from the recipe alone."""
+    if recipe.recover.dir == ALL_REAL_IMAGES:
+        _require_class_folders(recipe)
     for one, other in combinations(STAGES, 2):
         if is_same(recipe.folder(one), recipe.folder(other)):
             raise RedistillError(
@@ -45,6 +47,14 @@ def check_places(recipe: Recipe) -> None:
                 f"data.train ({train}) and data.val ({val}) are one inside the other, so the inner one would be taken "
                 "for a class. Move it out."
             )
+
+
+def _require_class_folders(recipe: Recipe) -> None:
+    named = recipe.data.train
+    root = getattr(Split(recipe.data, recipe.split_seed).require_train("recover.dir"), "root", None)
+    if not (named and root and is_same(root, named)):
+        remedy = f"Set data.train={root}." if named and root and is_inside(root, named) else "Name such a folder."
+        raise RedistillError(f"recover.dir is data.train, so data.train must itself hold the class folders. {remedy}")
 
 
 def check_writes(recipe: Recipe, jobs: Mapping[str, Job]) -> None:

@@ -36,6 +36,7 @@ STAGES = {"squeeze": "teacher", "experts": "experts", "recover": "images", "rela
 """The stages in order, each with the kind of output that it makes, which is also its default folder."""
 
 NO_TEACHER = "none"
+ALL_REAL_IMAGES = Path("data.train")
 ScheduleUnit = Annotated[Literal["epoch", "step"], Unless("schedule", "constant")]
 _SHOWN_TO_A_TEACHER = Unless("train.labels", "hard", "image", "own")
 
@@ -276,7 +277,8 @@ class Recover(Section):
     """Making the distilled images."""
 
     dir: Path | None = None
-    """Where the images are kept; by default `images` in the run folder. A folder of your own images is only read."""
+    """Where the images are kept; by default `images` in the run folder. A folder of your own images is only read.
+    `data.train` stands for that key's folder, so that all the real images are the set."""
     seed: Seed | None = None
     """The images' own seed; by default the recipe's."""
     method: PartName = "sre2l"
@@ -524,6 +526,8 @@ class Recipe(Section):
     def folder(self, stage: str) -> Path:
         """Where a stage writes."""
         chosen: Path | None = getattr(self, stage).dir
+        if stage == "recover" and chosen == ALL_REAL_IMAGES and self.data.train:
+            return self.data.train
         return chosen or self.run_dir / STAGES[stage]
 
     def seed_of(self, stage: str) -> int:

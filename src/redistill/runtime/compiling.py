@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from redistill.runtime.console import say
 
@@ -15,6 +16,7 @@ from redistill.runtime.console import say
 _WORTHWHILE_CPU_FLOPS = 1e14
 _WORTHWHILE_CUDA_FLOPS = 4e16  # Half as many in recover.
 _WORTHWHILE_CUDA_STEPS = 60_000  # Small networks wait on kernel launches, whatever their arithmetic.
+_CUDA_FLOPS_THAT_HIDE_LAUNCHES = 2e12  # Of a step: about 5 ms of an H100, in which the host launches 500 kernels.
 _SHARED_BATCH_STAGES = ("squeeze", "experts", "train")
 
 # torch writes its own default into this variable at first use.
@@ -31,6 +33,12 @@ def repays(device: torch.device, precision: str, stage: str, flops: float, steps
     if precision == "fp32" and stage in _SHARED_BATCH_STAGES:
         return False  # Convolutions take most of such a step, and compiled BatchNorm is no faster than torch's own.
     return flops >= _WORTHWHILE_CPU_FLOPS  # Whatever the ranks: on a CPU, their number must not change a byte.
+
+
+def waits_on_launches(device: torch.device, stage: str, flops: float, steps: int, ranks: int) -> bool:
+    """Whether a compiled step should be a CUDA graph. A step that ranks share has their collective calls inside it."""
+    is_shared = ranks > 1 and stage in _SHARED_BATCH_STAGES
+    return device.type == "cuda" and not is_shared and flops < steps * _CUDA_FLOPS_THAT_HIDE_LAUNCHES
 
 
 def choose_cache_folder() -> None:
@@ -77,19 +85,23 @@ def _backward_compiled_at_once() -> AbstractContextManager[Any]:
 class Compiled:
     """Calls `function` compiled when its first argument is a batch of `batch_size`, and eagerly otherwise.
 
-    A short last batch is not worth a second compilation.
+    A short last batch is not worth a second compilation. With `cuda_graphs`, PyTorch replays the call as one launch.
     """
 
-    def __init__(self, function: Callable[..., Any], batch_size: int, enabled: bool) -> None:
+    def __init__(self, function: Callable[..., Any], batch_size: int, enabled: bool, cuda_graphs: bool = False) -> None:
         self._eager = function
         self._batch_size = batch_size
-        self._compiled = torch.compile(function, dynamic=False) if enabled else None
+        self._cuda_graphs = cuda_graphs
+        mode = "reduce-overhead" if cuda_graphs else None
+        self._compiled = torch.compile(function, dynamic=False, mode=mode) if enabled else None
 
     def __call__(self, batch: torch.Tensor, *others: Any, **named: Any) -> Any:
         if self._compiled is not None and len(batch) == self._batch_size:
             try:
                 with _backward_compiled_at_once():
-                    return self._compiled(batch, *others, **named)
+                    result = self._compiled(batch, *others, **named)
+                # A graph's next replay overwrites its outputs, which a caller may keep.
+                return tree_map_only(torch.Tensor, torch.clone, result) if self._cuda_graphs else result
             except torch._dynamo.exc.TorchDynamoException as error:
                 _fall_back(error)
                 self._compiled = None

@@ -1,7 +1,7 @@
 """The `Runtime` that a stage runs in: its device, precision and ranks, and randomness keyed by position."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +27,7 @@ class Runtime:
     watch: Watch
     precision: str = "fp32"
     compile: bool = False
+    cuda_graphs: bool = False
 
     @classmethod
     def start(cls, settings: RuntimeSettings) -> "Runtime":
@@ -50,7 +51,12 @@ class Runtime:
             wanted = compiling.repays(self.device, precision, stage, flops, steps, self.ranks.size)
         if wanted:
             torch.compiler.reset()  # Or, after a few students in one process, torch would stop compiling new ones.
-        return replace(self, precision=precision, compile=bool(wanted) and compiling.compiler_works(self.device))
+        compiles = bool(wanted) and compiling.compiler_works(self.device)
+        graphs = compiles and compiling.waits_on_launches(self.device, stage, flops, steps, self.ranks.size)
+        return replace(self, precision=precision, compile=compiles, cuda_graphs=graphs)
+
+    def compiled(self, function: Callable[..., Any], batch_size: int) -> compiling.Compiled:
+        return compiling.Compiled(function, batch_size, self.compile, self.cuda_graphs)
 
     def choices(self) -> dict[str, Any]:
         return {"hardware": hardware.describe(self.device), "precision": self.precision, "compile": self.compile}

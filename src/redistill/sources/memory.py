@@ -122,6 +122,11 @@ class WithMemory(Source):
     def is_small(self) -> bool:
         return self._photos.is_small
 
+    def path(self, position: int) -> str:
+        if position < len(self._photos):
+            return self._photos.path(int(self._photos.positions[position]))
+        return self._memory.images.path(int(self._tiles[position - len(self._photos)]) // self._memory.across**2)
+
     def contents(self, deep: bool) -> np.ndarray:
         old = self._memory.images.contents(deep)[self._tiles // self._memory.across**2]
         return np.concatenate([self._photos.contents(deep), old])[self.positions.numpy()]

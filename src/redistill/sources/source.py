@@ -98,6 +98,10 @@ class Source(ABC):
         )
         return self.subset(known)
 
+    def path(self, position: int) -> str:
+        """Where the user finds the image at this position of the whole collection."""
+        return f"{self.where}#{position}"
+
     def spread(self, most: int) -> np.ndarray:
         """The indices of at most `most` images from all over the source."""
         return np.sort(np.random.RandomState(0).permutation(len(self))[:most])
@@ -192,10 +196,6 @@ class EncodedSource(Source):
         super().__init__(where, listing.classes, listing.targets)
         self.names = listing.names
         self.group_columns = listing.group_columns
-
-    @abstractmethod
-    def path(self, position: int) -> str:
-        """Where the user finds this file."""
 
     @abstractmethod
     def _bytes(self, position: int) -> bytes: ...

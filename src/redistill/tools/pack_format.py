@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from redistill.errors import RedistillError
 from redistill.recipe.loading import changed
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
-from redistill.recipe.stored import SAVED_NAME
+from redistill.recipe.stored import CHOSEN, SAVED_NAME
 from redistill.sources.registry import EMBEDDED
 from redistill.store.manifest import FileName, Manifest
 
@@ -140,7 +140,8 @@ def portable_manifest(manifest: Manifest, paths: Collection[Any]) -> Manifest:
             details[key] = without_paths(details[key])
     settings = {key: without_paths(value, paths) for key, value in manifest.spec.settings.items()}
     spec = manifest.spec.model_copy(update={"settings": settings})
-    return manifest.model_copy(update={"spec": spec, "details": details})
+    files = {name: entry for name, entry in manifest.files.items() if name != CHOSEN}
+    return manifest.model_copy(update={"spec": spec, "details": details, "files": files})
 
 
 def without_paths(value: Any, paths: Collection[Any] = ()) -> Any:

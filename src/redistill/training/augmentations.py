@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from redistill.batches.render import resampled
+from redistill.batches.render import resampled, resized, resizing
 from redistill.batches.views import Batch
 from redistill.errors import RedistillError
 from redistill.models.info import Preprocessing
@@ -32,23 +32,32 @@ class Draws(NamedTuple):
     uniform: torch.Tensor
     """float32 [7, images, 1, 1, 1], from 0 to 1. If all the images share one draw, [7, 1, 1, 1, 1]."""
     number: int
-    """From 0 to 5. It follows from the seed, so that the host need not wait for the device."""
+    """Which of several changes to make. It follows from the seed, so that the host need not wait for the device."""
     mirror: bool
     """Whether an image may be mirrored."""
+    size: int | None
+    """The side to which `crop` resizes, if any."""
 
     def choice(self, *changes: "Change") -> "Change":
-        return changes[self.number % len(changes)]
+        return changes[self.number]
 
     def after(self, used: int) -> "Draws":
-        return Draws(self.uniform[used:], self.number, self.mirror)
+        return Draws(self.uniform[used:], self.number, self.mirror, self.size)
 
 
 class Augment:
-    """A named augmentation. Call it with images and a generator. With `shared`, every image gets the same draw."""
+    """A named augmentation. Call it with images and a generator.
 
-    def __init__(self, name: str, options: Mapping[str, Any], mirror: bool, shared: bool = False) -> None:
-        self.name, self.mirror, self.shared = name, mirror, shared
+    With `shared`, every image gets the same draw. With a `size`, the images are first resized to that side.
+    """
+
+    def __init__(
+        self, name: str, options: Mapping[str, Any], mirror: bool, shared: bool = False, size: int | None = None
+    ) -> None:
+        self.name, self.mirror, self.shared, self.size = name, mirror, shared, size
         self._is_plug_in = bool(AUGMENTATIONS[name].code)
+        self._resizes = AUGMENTATIONS[name].function is crop
+        self._choices = {dsa: 6, idc: 3}.get(AUGMENTATIONS[name].function, 1)  # Each compiles to a graph of its own.
         self._function = AUGMENTATIONS[name].with_options(options, "train")
 
     def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -59,14 +68,16 @@ class Augment:
         if self._is_plug_in:
             return generator
         uniform = torch.rand(7, 1 if self.shared else images, 1, 1, 1, generator=generator, device=device)
-        return Draws(uniform, generator.initial_seed() % 6, self.mirror)
+        return Draws(uniform, generator.initial_seed() % self._choices, self.mirror, self.size)
 
     def changed(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
+        if self.size and not self._resizes:
+            images = resized(images, self.size)
         if self._is_plug_in and self.shared:
             changed = torch.cat([self._seeded_alike(image, draws) for image in images.split(1)])
         else:
             changed = self._function(images, draws)
-        if not torch.is_tensor(changed) or changed.shape != images.shape:
+        if self._is_plug_in and getattr(changed, "shape", None) != images.shape:
             got = list(changed.shape) if torch.is_tensor(changed) else type(changed).__name__
             raise RedistillError(f"train.augmentation {self.name} must give images of {list(images.shape)}, not {got}")
         return changed.float().contiguous(memory_format=torch.channels_last)
@@ -103,13 +114,13 @@ def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
 
 @register_augmentation("crop")
 def crop(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """A random resized crop of half to all of the area, and a flip."""
+    """A random resized crop of half to all of the area, and a flip. Its matrices also resize, which saves a pass."""
     area, aspect, x, y, flip = draws.uniform[:5, :, 0]
     sides = ((1 + area) / 2 * (4 / 3) ** torch.stack([2 * aspect - 1, 1 - 2 * aspect])).sqrt().clamp(max=1)
-    size, starts = images.shape[-1], (1 - sides) * torch.stack([x, y])
+    size, starts = draws.size or images.shape[-1], (1 - sides) * torch.stack([x, y])
     pixels = torch.arange(size, device=images.device)
     centres = (starts * size - 0.5 + sides * (pixels[:, None] + 0.5)).clamp(0, size - 1)
-    across, down = (1 - (centres - pixels).abs()).clamp(min=0)
+    across, down = (1 - (centres - pixels).abs()).clamp(min=0) @ resizing(images.shape[-1], size, images.device)
     return resampled(images, down, torch.where(flip < 0.5, across.flip(1), across) if draws.mirror else across)
 
 

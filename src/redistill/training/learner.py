@@ -18,7 +18,6 @@ from redistill.batches.views import Batch
 from redistill.models.frozen import place, use_batch_statistics
 from redistill.models.registry import logits_of
 from redistill.recipe.schema import Optimisation
-from redistill.runtime.compiling import Compiled
 from redistill.runtime.console import say
 from redistill.runtime.context import Runtime
 from redistill.training.optimiser import make_optimizer
@@ -79,7 +78,7 @@ class _Network(nn.Module):
     def __init__(self, model: nn.Module, channels: int, batch_size: int, runtime: Runtime) -> None:
         super().__init__()
         self.model = model
-        self._call = Compiled(lambda images: forward(model, images, channels, runtime), batch_size, runtime.compile)
+        self._call = runtime.compiled(lambda images: forward(model, images, channels, runtime), batch_size)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self._call(images)
@@ -105,6 +104,8 @@ class Learner:
         self.optimizer = make_optimizer(self.model, settings, runtime.device)
         self._scaler = runtime.scaler()  # In fp16 it scales the loss, so that the gradient does not underflow.
         mine = len(share_of(batch_size, ranks.part))
+        if settings.accumulation > 1:  # A graph's next replay would overwrite the gradients that are being summed.
+            runtime = replace(runtime, cuda_graphs=False)
         self._network: nn.Module = _Network(self.model, channels, -(-mine // self._pass_count(batch_size)), runtime)
         if ranks.size > 1:
             some_unused = getattr(model, "aux_logits", False) or getattr(model, "has_unused_parameters", False)

@@ -1,0 +1,99 @@
+"""Each step's computing half is one graph, whatever it drew, which is what a CUDA graph needs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import PLAIN, cpu_runtime, group_of, with_random_statistics
+from test_best import stage_of
+
+from redistill.methods.views import draw_views, views_of
+from redistill.models.frozen import Labeller
+from redistill.models.registry import build_model
+from redistill.planning.costs import noise_batch
+from redistill.recipe.schema import Recover, RuntimeSettings, Train
+from redistill.runtime import compiling
+from redistill.stages.recover import Recover as Stage
+from redistill.training.learner import Learner
+from redistill.training.losses import student_loss
+
+
+def graphs_for(function, calls, learnt=()):
+    """How many graphs `function` needs for all these arguments. Its values and gradients must be the eager ones."""
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=counting, fullgraph=True, dynamic=False)
+    for arguments in calls:
+        losses = [way(*arguments) for way in (compiled, function)]
+        torch.testing.assert_close(*losses)
+        if learnt:
+            torch.testing.assert_close(*(torch.autograd.grad(loss, learnt) for loss in losses))
+    return len(graphs)
+
+
+def convnet():
+    return with_random_statistics(build_model("convnet", 3, 3, 16))
+
+
+@pytest.mark.parametrize("views", ["shared", "own"])
+def test_sre2l(views):
+    group = group_of([convnet()], Recover(views=views))
+    loop = Stage(group).algorithm
+
+    def loss(draws):
+        return loop.objective(views_of(loop.canvas(), draws))["loss"]
+
+    calls = [group.begin_step(step) or [draw_views(16, group)] for step in range(5)]
+    loss(*calls[0])  # The teacher is made ready at its first use.
+    assert graphs_for(loss, calls, loop.learnt) == 1
+
+
+@pytest.mark.parametrize(("model", "augmentation", "graphs"), [("convnet", "none", 2), ("conv3_in", "idc", 3)])
+def test_best(tmp_path, model, augmentation, graphs):
+    """One for each of IDC's three changes. A snapshot's BatchNorm is folded, so there the student needs its own."""
+    stage = stage_of(tmp_path, model, (0, 1, 2), augmentation, options={"student_steps": 1})
+    best = stage.algorithm
+    stage.step(0)
+    stage.step(2)
+
+    def loss(network, draws):
+        return sum(best.views_and_loss(stage.group.targets, network, draws, best.bank[0])[1:])
+
+    networks = [*best.snapshots, best.student] * 3
+    calls = [(network, best.drawn(seed, 6)) for seed, network in enumerate(networks)]
+    assert graphs_for(loss, calls, list(best.canvas.parameters())) == graphs
+
+
+def test_relabel_and_train():
+    """On a GPU, their views are one launch of the render kernel, before the graph."""
+    batches = [noise_batch(4, (3, 3, 16), torch.device("cpu")) for _ in range(3)]
+    assert graphs_for(Labeller([convnet()], PLAIN, cpu_runtime()), [[batch.images] for batch in batches]) == 1
+    learner, loss = Learner(build_model("convnet", 3, 3, 16), 3, Train(), 4, cpu_runtime()), student_loss(Train())
+    calls = [[batch] for batch in batches]
+    assert graphs_for(lambda batch: loss(learner(batch.images), batch).sum(), calls, [*learner.model.parameters()]) == 1
+
+
+def test_only_short_steps_of_one_gpu_become_cuda_graphs(monkeypatch):
+    monkeypatch.setattr(compiling, "compiler_works", lambda device: True)
+    monkeypatch.setattr("redistill.runtime.hardware.describe", str)
+    on_cpu = replace(cpu_runtime(), settings=RuntimeSettings(compile=True))
+    on_gpu = replace(on_cpu, device=torch.device("cuda"))
+    assert on_gpu.for_job("recover", 7e14, 1000, {}).cuda_graphs
+    assert not on_gpu.for_job("train", 1e16, 1000, {}).cuda_graphs
+    assert not on_cpu.for_job("recover", 7e14, 1000, {}).cuda_graphs
+    assert [compiling.waits_on_launches(on_gpu.device, stage, 1, 1, 8) for stage in ("recover", "train")] == [
+        True,
+        False,
+    ]
+
+
+def test_what_a_cuda_graph_gives_outlives_its_next_replay(monkeypatch):
+    static = torch.zeros(2)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: lambda x: {"loss": static.copy_(x)})
+    replayed = compiling.Compiled(None, 2, enabled=True, cuda_graphs=True)
+    assert [result["loss"][0] for result in [replayed(torch.ones(2)), replayed(torch.zeros(2))]] == [1, 0]
