@@ -47,7 +47,9 @@ PHOTOS = Benchmark(
 BENCHMARKS = {
     "imagenette": PHOTOS,
     "imagewoof": PHOTOS,
-    "cifar100-fast": Benchmark("cifar100-fast", "test", {"all": "evaluate"}),
+    "cifar100-fast": Benchmark(
+        "cifar100-fast", "test", {"hard": "evaluate --labels hard", "soft": "evaluate --labels image,view"}
+    ),
     "cifar10-idc": Benchmark(
         "cifar10-idc",
         "test",

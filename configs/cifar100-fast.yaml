@@ -9,9 +9,6 @@ data:
 teacher:
   model: convnet
 squeeze: { freeze: false, epochs: 6, optimizer: muon, lr: 0.012, schedule: linear, crop: pad, padding: 2 }
-recover:
-  method: best
-  iterations: 300 # for each ten classes
 relabel:
   epochs: 30
 train:

@@ -9,6 +9,7 @@ squeeze:
   init: pretrained
   batch_size: 32
   lr: 0.001
+recover: { method: probe, iterations: 500 } # best would train an expert ResNet-18 from scratch.
 train:
   model: resnet18
   optimizer: adamw

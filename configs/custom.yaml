@@ -10,7 +10,7 @@ teacher:
 recover:
   method: best
   ipc: 10
-  iterations: 500
+  iterations: 300
   candidates: 1000
   crop_scale: null # for the other methods
 relabel:

@@ -15,15 +15,17 @@ squeeze:
 recover:
   dir: data.train
 relabel:
-  epochs: 24 # The time follows this, times the number of photos.
+  epochs: 8 # The time follows this, times the number of photos.
   batch_size: 32
   crop_scale: [0.25, 1.0]
   mix: mixup
 train:
   model: timm/mobilenetv3_small_100.lamb_in1k
+  freeze: true # With thousands of photos that are unlike ImageNet's, try freeze=false lr=0.0002.
   init: pretrained
-  image_size: 128
-  lr: 0.001
+  epochs: 24
+  reuse_epochs: true
+  lr: 0.005
   schedule_unit: step
   warmup_epochs: 1
   loss: kl_t2

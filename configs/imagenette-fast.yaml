@@ -12,7 +12,7 @@ squeeze:
 recover:
   method: best
   ipc: 10
-  iterations: 400
+  iterations: 300
   candidates: 1000 # for the coreset
 relabel:
   epochs: 150

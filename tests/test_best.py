@@ -17,6 +17,7 @@ from support import (
     logged,
     make_images,
     pixels_of,
+    sets,
     start,
     wait,
     with_random_statistics,
@@ -125,6 +126,19 @@ def test_it_chooses_tiles_which_a_plain_loop_gets_enlarged_and_a_pack_can_grow(c
     tiles = redistill.dataset("more")
     assert tiles.classes == [*CLASSES, "dog"] and len(tiles) == 16 and tiles[0][0].size == (32, 32)
     assert "top-1 100.0" in wait(start(ROOT / "examples/own_loop.py", "run", data / "val", 30))
+
+
+@pytest.mark.parametrize(("labels", "later", "samples"), [("stored", "hard", 3), ("hard", "stored", 12)])
+def test_images_for_a_teachers_labels_stay_whole_whatever_a_second_student_has(cli, config, labels, later, samples):
+    changes = BEST | {"data.image_size": 32, "recover.ipc": 1, "recover.iterations": 1, "experts.epochs": 1}
+    redistill.run(config, "run", changes | {"train.labels": labels})
+    second = sets(changes | {"train.labels": later, "train.dir": "second"})
+    assert "recover  done" in cli("run", "--config", config, "--run-dir", "run", *second)
+    assert len(redistill.dataset("run")) == samples
+    audit = cli(
+        "evaluate", "--config", config, "--run-dir", "new", "--dry-run", *sets(changes | {"train.labels": labels})
+    )
+    assert audit.count("with best") == 1
 
 
 def test_progress_is_estimated_on_held_out_images_and_changes_no_result(config, tmp_path, monkeypatch):

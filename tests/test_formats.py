@@ -43,17 +43,19 @@ def test_the_planner_still_draws_the_same_batches(cli, sample):
     torch.testing.assert_close(replayed("run/images", "again"), replayed("run/images", "run/labels"))
 
 
-def test_a_stored_run_of_best_is_done_and_a_stopped_one_resumes(cli, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--config", "made-with.yaml"]])
+def test_a_stored_run_of_best_is_done_and_a_stopped_one_resumes(cli, tmp_path, flags):
     shutil.copytree(ROOT / "tests/samples/best-v2", tmp_path, dirs_exist_ok=True)
-    assert cli("run", "--run-dir", "run").count("done, in") == 3
-    assert "will go on" in cli("run", "--run-dir", "stopped")
+    assert cli("run", "--run-dir", "run", *flags).count("done, in") == 3
+    assert loading.load_recipe(None, "stopped", {"recover.method": "best"}).recover.algorithm == "default"
+    assert "will go on" in cli("run", "--run-dir", "stopped", *flags)
     resumed, whole = (pixels_of(sorted(tmp_path.glob(f"{run}/images/*/*.png")), PLAIN) for run in ("stopped", "run"))
     assert len(resumed) == 6 and (resumed - whole).abs().mean() < 0.005
 
 
 def test_a_stored_run_with_experts_is_done_and_a_stopped_one_resumes(cli, tmp_path):
     shutil.copytree(ROOT / "tests/samples/v3", tmp_path, dirs_exist_ok=True)
-    assert cli("run", "--run-dir", "with-experts").count("done, in") == 3
+    assert cli("run", "--run-dir", "with-experts").count("done, in") == 4
     assert "will go on" in cli("run", "--run-dir", "stopped-in-recover")
     resumed, whole = (load_file(f"{run}/images/original.safetensors") for run in ("stopped-in-recover", "with-experts"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0.05)

@@ -15,6 +15,7 @@ from support import (
     PLAIN,
     contents,
     group_of,
+    logged,
     make_images,
     pixels_of,
     recovered,
@@ -172,11 +173,11 @@ def test_the_teachers_term_makes_it_read_the_images_as_their_class(data):
 @pytest.mark.parametrize("key", [None, "teacher.weights", "squeeze.init"])
 @pytest.mark.parametrize("method", ["probe", "best"])
 def test_only_a_pretrained_teacher_has_that_term_by_default(config, finished, tmp_path, method, key):
-    changes = PROBE | {"recover.method": method, "recover.iterations": 2, "experts.epochs": 1}
+    changes = PROBE | {"recover.method": method, "recover.iterations": 1, "experts.epochs": 1}
     changes |= {key: finished / "teacher/model.safetensors"} if key else {}
     redistill.run(config, "default", changes)
     redistill.run(config, "without", changes | {"recover.options.teacher_weight": 0})
-    default, without = (contents(tmp_path / run / "images", "*.png") for run in ("default", "without"))
+    default, without = (logged(tmp_path / run, "recover") for run in ("default", "without"))
     assert (default == without) == (key is None)
 
 

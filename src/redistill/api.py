@@ -90,7 +90,7 @@ def compare(
         results = {"rows": finished.compare_runs([Path(run).expanduser() for run in runs])}
         _check_columns(columns, list(results["rows"][0]["settings"]))
     else:
-        options = grid.Options(seeds, True, full_data, full_epochs, overwrite, dry_run)
+        options = grid.Options(seeds, full_data, full_epochs, overwrite, dry_run, redraw=True)
         results = varying.compare_grid(load, vary or {}, folder, options, random, target)
     if results is not None and not dry_run and is_speaker():
         tables.write_all(results, folder, columns)
@@ -136,7 +136,7 @@ def evaluate(
     limit_spinning()
     from redistill.comparison import evaluation, grid
 
-    options = grid.Options(seeds, redraw, full_data, full_epochs, overwrite, dry_run)
+    options = grid.Options(seeds, full_data, full_epochs, overwrite, dry_run, redraw)
     return evaluation.evaluate(recipe, stated, _names(students), _names(labels), options)
 
 

@@ -61,12 +61,12 @@ class Options:
     """The flags that `compare` and `evaluate` share."""
 
     seeds: int
-    redraw: bool
-    """Whether a seed changes the set's images and views too, or only its student's first weights."""
     full_data: bool
     full_epochs: int
     overwrite: bool
     dry_run: bool
+    redraw: bool
+    """Whether a seed changes the set's images and views too, or only its student's first weights."""
 
 
 class Grid:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -299,7 +300,11 @@ def _is_for_a_student(settings: Recover) -> bool:
 
 
 def settle(recipe: Recipe, base: Recipe) -> Recipe:
-    """Replaces each auto of `recover.student`: by what the stored images were made for, or else from `base.train`."""
+    """Decides what depends on the student: by what the stored images were made for, or else from `base.train`.
+
+    That is each auto of `recover.student`, and an algorithm's tiles. A teacher misreads enlarged tiles, so images that
+    it will label stay whole.
+    """
     settings, folder = recipe.recover, recipe.folder("recover")
     try:
         if are_given(folder) or not _is_for_a_student(settings):
@@ -316,7 +321,14 @@ def settle(recipe: Recipe, base: Recipe) -> Recipe:
         student = recorded["recover.student"] | stated
     elif record and settings.student == "auto" and not declared_needs(settings)[-1].student:
         return recipe  # The images were begun by a plug-in that knew of no student.
-    return changed(recipe, {"recover.student": student})
+    changes: dict[str, Any] = {"recover.student": student}
+    if settings.mosaic == "auto" and declared_needs(settings)[-1].student:
+        is_settled = settings.model_dump(mode="json")["student"] == student
+        is_whole = not is_settled and base.train.labels in ("stored", "online")
+        if recorded.get("recover.algorithm") == settings.algorithm:
+            is_whole = recorded["recover.mosaic"] == 1
+        changes["recover.mosaic"] = 1 if is_whole else "auto"
+    return changed(recipe, changes)
 
 
 def unneeded(recipe: Recipe, alone: bool) -> str | None:

@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from redistill.errors import RedistillError, nearest
-from redistill.recipe.presets import EXPERTS, METHODS, PROBE_OPTIONS
+from redistill.recipe.presets import EXPERTS, METHODS, as_probe
 from redistill.recipe.schema import DEFAULTS, STAGES, Recipe
 from redistill.recipe.stored import (
     FORMAT_1_DEFAULTS,
@@ -21,6 +21,7 @@ from redistill.recipe.stored import (
     SAVED_NAME,
     SIZED_FOR_A_CPU,
     UNLISTED,
+    began_without_algorithms,
     has_our_header,
     is_run_folder,
     own_defaults,
@@ -119,6 +120,9 @@ def load_with_stated(
     defaults = own_defaults(defaults_of or recipe.run_dir)
     if _has_another_teachers_r_bn(recipe, files, command):
         layers.append(layer([("recover.r_bn", (DEFAULTS | defaults)["recover.r_bn"])], "the default"))
+    if of_probe := as_probe(recipe.recover, began_without_algorithms(recipe.run_dir)):
+        at = max((at for at, given in enumerate(layers) if "recover.method" in given), default=0)
+        layers[at] = layer(of_probe.items(), "the method") | layers[at]
     recipe = resolve([layer(defaults.items(), "the run's defaults"), *layers])
     if recipe.data.memory and (recipe.run_dir / MEMORY).is_dir():  # The run may have moved.
         recipe = changed(recipe, {"data.memory": recipe.run_dir / MEMORY})
@@ -168,9 +172,6 @@ def resolve(layers: Iterable[Layer]) -> Recipe:
                 entries[key] = Entry({}, entry.origin)
             elif _is_setting(key, entry):
                 entries[key] = entry
-    algorithm, chosen = (entries.get(f"recover.{key}", Entry(None, "")) for key in ("algorithm", "options"))
-    if algorithm.value == "best" and isinstance(chosen.value, Mapping) and PROBE_OPTIONS & chosen.value.keys():
-        entries["recover.algorithm"] = Entry(DEFAULTS["recover.algorithm"], chosen.origin)
     tree: dict[str, Any] = {}
     for key, entry in entries.items():
         section, _, name = key.rpartition(".")

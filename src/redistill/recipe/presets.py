@@ -12,8 +12,14 @@ METHODS: dict[str, dict[str, Any]] = {}
 """The `recover` keys that each `recover.method` sets. Each states every part, so that choosing one undoes any other."""
 EXPERTS: dict[str, dict[str, Any]] = {}
 """The `experts` keys that it sets."""
-PROBE_OPTIONS = {"students", "student_size", "instance_norm", "rivals", "learn_labels"}
-"""Only the loss `pool_probe` has these. Beside `best`, each chooses SRe2L's loop with that loss."""
+_PROBE_OPTIONS = {"students", "student_size", "instance_norm", "rivals", "learn_labels"}
+
+
+def as_probe(settings: Recover, is_earlier_run: bool) -> dict[str, Any]:
+    """The keys that turn `best` into `probe`: beside an option that only `probe` has, or in a run begun before 0.3."""
+    if settings.algorithm == "best" and (is_earlier_run or _PROBE_OPTIONS & settings.options.keys()):
+        return {f"recover.{key}": METHODS["probe"][key] for key in ("algorithm", "mosaic")}
+    return {}
 
 
 def register_method(name: str, **recover_keys: Any) -> None:

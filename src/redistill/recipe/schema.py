@@ -297,7 +297,7 @@ class Recover(Section):
     mosaic: Tiles | Auto = 1
     """Each saved image holds f × f tiles, which are made as separate images. Relabel then crops inside a tile. auto
     is the most that leave a tile 56 px, and half of the teacher's side. With an `algorithm` other than the default,
-    auto is 2 for an even side of 28 px or more."""
+    auto is 2 for an even side of 32 px or more, unless a teacher is to label the student's views."""
     ipc_start: Index | None = None
     """Make only each class's images from this number up to `ipc`, so that several jobs can share a folder."""
     classes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None

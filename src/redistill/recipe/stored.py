@@ -5,6 +5,7 @@ goes into `UNLISTED`, and a key that is dropped or renamed into `upgraded`.
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -108,3 +109,13 @@ def own_defaults(run_dir: Path) -> dict[str, Any]:
     if recorded is None:
         del then["recover.quality"]  # Today's `auto` is format 1's default for each image format.
     return {key: value for key, value in with_auto_flips(then).items() if key in DEFAULTS and value != DEFAULTS[key]}
+
+
+def began_without_algorithms(run_dir: Path) -> bool:
+    """Whether its images were begun in format 2 by the loss `pool_probe`, which `best` then stood for."""
+    files = (run_dir / STAGES["recover"] / name for name in ("manifest.json", ".progress.json"))
+    for file in filter(Path.is_file, files):
+        with suppress(ValueError, KeyError, TypeError):  # Planning says what is wrong with a damaged one.
+            settings = json.loads(file.read_bytes())["spec"]["settings"]
+            return settings["recover.loss"] == "pool_probe" and "recover.algorithm" not in settings
+    return False

@@ -105,8 +105,8 @@ experts:
   augmentation: auto
 recover:
   seed: null
-  method: bank
-  algorithm: bank
+  method: best
+  algorithm: best
   student:
     model: with-dropout
     augmentation: none
@@ -130,7 +130,7 @@ recover:
   format: float
   quality: auto
   folders: names
-  start: real
+  start: coreset
   optimise: true
   loss: pool_probe
   options: {}
