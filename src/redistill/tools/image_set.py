@@ -23,6 +23,8 @@ from redistill.store.manifest import manifest_of
 from redistill.store.output import is_claimed
 from redistill.tools.run_folder import RunFolder
 
+_CACHE_BYTES = 500_000_000  # Each of a loader's workers has a cache of its own.
+
 
 class ImageSet(NamedTuple):
     recipe: Recipe
@@ -58,6 +60,8 @@ class DistilledImages(Dataset[tuple[Any, Any]]):
         self._channels = found.layout.model_info.preprocessing.channels
         self._enlarged_size = found.layout.model_info.preprocessing.image_size if found.enlarges_tiles else None
         self._probabilities = _own_probabilities(found) if soft else None
+        self._decoded: dict[int, np.ndarray] = {}
+        self._spare_bytes = _CACHE_BYTES
         self.transform = transform
         self.classes = list(found.images.classes)
         self.targets: list[int] = found.images.targets.repeat_interleave(found.across**2).tolist()
@@ -67,9 +71,13 @@ class DistilledImages(Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         number, place = divmod(range(len(self))[index], self._across**2)
-        (pixels,) = self._images.read(np.array([number]), self._channels)
-        row, column = divmod(place, self._across)
-        tile = np.array_split(np.array_split(pixels, self._across)[row], self._across, axis=1)[column]
+        if (pixels := self._decoded.get(number)) is None:
+            (pixels,) = self._images.read(np.array([number]), self._channels)
+            if self._spare_bytes >= pixels.nbytes:
+                self._decoded[number], self._spare_bytes = pixels, self._spare_bytes - pixels.nbytes
+        tile, (row, column) = pixels, divmod(place, self._across)
+        if self._across > 1:
+            tile = np.array_split(np.array_split(pixels, self._across)[row], self._across, axis=1)[column]
         image = Image.fromarray(tile[:, :, 0] if self._channels == 1 else tile)
         if self._enlarged_size:
             image = image.resize((self._enlarged_size,) * 2, Image.Resampling.BILINEAR)
