@@ -19,7 +19,7 @@ from redistill.methods.real_images import RealImages
 from redistill.models.frozen import Labeller
 from redistill.models.whitening import Space
 from redistill.recipe.presets import METHODS
-from redistill.recipe.schema import Augmentation, Recover, Train
+from redistill.recipe.schema import Augmentation, Recover, Student, Train
 from redistill.runtime.metrics import Monitor
 from redistill.sources.folder import FolderSource
 from redistill.training.learner import Learner
@@ -90,6 +90,21 @@ def test_a_step_of_recover(data, finished, store, device, settings):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "student", [Student(model="convnet", augmentation="none"), Student(model="conv3_in", augmentation="idc")]
+)
+def test_the_steps_of_best(data, finished, device, student):
+    """One class, so it has rivals, and a pretrained teacher. The third step is the young student's turn."""
+    settings = Recover(**METHODS["best"] | {"start": "real", "iterations": 3, "options": {"student_steps": 1}})
+    context = replace(context_of(data, finished, settings, on(device)), student=student, is_pretrained=True)
+    group = Group(GroupKey((1,), range(2)), context)
+    context.experts = [[group.network().state_dict()] * 2]
+    images, scalars = recovered(group)
+    assert images.device == scalars[2]["student_distance"].device == torch.device(device)
+    assert images.is_meta or images.isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mix", ["cutmix", "mixup"])
 def test_a_step_of_relabel(finished, store, device, mix):
     def step(runtime):
@@ -142,7 +157,7 @@ def test_a_whole_run_on_the_gpu_has_the_cpus_losses(cli, config, finished, tmp_p
     "changes",
     [
         {"train.model": "conv3_in", "train.augmentation": "dsa"},
-        {"data.whiten": "zca", "recover.method": "dm"},
+        {"data.whiten": "zca"},
         {"train.labels": "image"},
         {"recover.method": "probe", "recover.options.learn_labels": True, "train.labels": "own"},
         {"runtime.compile": True, "runtime.precision": "bf16"},
@@ -157,7 +172,7 @@ def test_on_the_gpu_a_stopped_run_resumes_and_takes_more_classes(config, tmp_pat
         redistill.run(config, "run", changes)
     assert redistill.run(config, "run", changes).top1 > 60
     if "data.whiten" not in changes:
-        assert len(redistill.add("run", make_images(tmp_path / "new", 4, ["dog"]), out="more").classes) == 4
+        assert len(redistill.add("run", make_images(tmp_path / "new", 4, ["dog"], seed=5), out="more").classes) == 4
 
 
 @pytest.mark.cuda

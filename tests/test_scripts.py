@@ -75,4 +75,4 @@ def test_gpu_check_names_what_it_had_no_time_or_no_pytest_for(script):
 
 def test_gpu_check_rehearses_on_a_cpu_and_passes_no_gpu_test_there(script):
     status, printed = script("gpu-check.sh", '*cuda.is_available*) echo "NO GPU: none";;', "out")
-    assert status == 0 and printed.count("since it needs a GPU") == 2 and printed.count(": passed") == 4
+    assert status == 0 and printed.count("since it needs a GPU") == 2 and printed.count(": passed") == 6
