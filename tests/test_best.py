@@ -141,6 +141,11 @@ def test_images_for_a_teachers_labels_stay_whole_whatever_a_second_student_has(c
     assert audit.count("with best") == 1
 
 
+def test_whitened_images_stay_whole(config):
+    redistill.run(config, "run", BEST | {"data.whiten": "zca", "recover.iterations": 3, "experts.epochs": 1})
+    assert load_recipe(None, "run").recover.mosaic == 1
+
+
 def test_progress_is_estimated_on_held_out_images_and_changes_no_result(config, tmp_path, monkeypatch):
     changes = {"recover.method": "dm", "train.labels": "hard", "recover.batch_size": 9, "recover.iterations": 2}
     monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 0)

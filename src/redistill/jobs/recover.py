@@ -1,5 +1,6 @@
 """Recover's job: which groups of images each rank makes, and driving their steps."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -56,6 +57,8 @@ class RecoverJob(Job):
                 runtime.watch.stop_if_asked()
                 made, chosen = self._make(keys, context, replace(runtime, ranks=Ranks()), monitor, preview)
                 self.results.save(keys, made, chosen, context.space, self._checkpoint(keys))
+                if self.needs[-1].student:  # An algorithm's networks hold cycles, and the next group makes its own.
+                    gc.collect()
         if self.teacher and self.needs[-1].teacher_share == 1 and any(needs.has_parts for needs in self.needs):
             self._report_recognition(runtime)
         with runtime.ranks.apart():

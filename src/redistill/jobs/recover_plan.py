@@ -303,7 +303,7 @@ def settle(recipe: Recipe, base: Recipe) -> Recipe:
     """Decides what depends on the student: by what the stored images were made for, or else from `base.train`.
 
     That is each auto of `recover.student`, and an algorithm's tiles. A teacher misreads enlarged tiles, so images that
-    it will label stay whole.
+    it will label stay whole, as whitened ones must.
     """
     settings, folder = recipe.recover, recipe.folder("recover")
     try:
@@ -327,7 +327,7 @@ def settle(recipe: Recipe, base: Recipe) -> Recipe:
         is_whole = not is_settled and base.train.labels in ("stored", "online")
         if recorded.get("recover.algorithm") == settings.algorithm:
             is_whole = recorded["recover.mosaic"] == 1
-        changes["recover.mosaic"] = 1 if is_whole else "auto"
+        changes["recover.mosaic"] = 1 if is_whole or recipe.data.whiten != "none" else "auto"
     return changed(recipe, changes)
 
 

@@ -1,5 +1,6 @@
 """The networks that a group hands to an algorithm."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,16 +23,22 @@ def new_network(name: str, classes: int, channels: int, image_size: int, runtime
     """
     taken = input_channels(name, channels)
     model = build_model(name, classes, taken, image_size)
-    plain: Any = type(model)
+    kind = "cuda" if runtime.device.type == "cuda" else "cpu"
+    model.__class__ = _resizing(type(model), taken, image_size, kind, runtime.dtype)  # type: ignore[arg-type]
+    return place(model, runtime.device)
+
+
+@cache  # Or `torch.compile` would take each new network for a new kind.
+def _resizing(plain: Any, channels: int, image_size: int, device_type: str, dtype: torch.dtype) -> Any:
+    """A subclass, where a wrapper would rename the tensors, and a replaced method would not survive a `deepcopy`."""
+    lower = None if dtype == torch.float32 else dtype
 
     def forward(self: nn.Module, images: torch.Tensor) -> torch.Tensor:
-        images = resized(images, image_size).expand(-1, taken, -1, -1).contiguous(memory_format=torch.channels_last)
-        with runtime.autocast():
+        images = resized(images, image_size).expand(-1, channels, -1, -1).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(device_type, lower, enabled=lower is not None):
             return logits_of(plain.forward(self, images)).float()
 
-    # A subclass, where a wrapper would rename the tensors, and a replaced method would not survive a `deepcopy`.
-    model.__class__ = type(plain.__name__, (plain,), {"forward": forward})
-    return place(model, runtime.device)
+    return type(plain.__name__, (plain,), {"forward": forward})
 
 
 def embed(network: nn.Module, images: torch.Tensor) -> Embedding:
