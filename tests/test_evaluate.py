@@ -163,7 +163,7 @@ def test_a_misspelt_run_is_refused(refused, tmp_path, command):
 
 
 def test_a_command_that_says_which_images_to_make_begins_a_run(cli):
-    keys = ["recover.method=best", "train.labels=hard", "relabel.epochs=100"]
+    keys = ["recover.method=best", "recover.iterations=300", "train.labels=hard", "relabel.epochs=100"]
     assert "with best" in cli("evaluate", "--run-dir", "runs/best", "--labels", "hard", "--dry-run", "--set", *keys)
 
 

@@ -69,7 +69,7 @@ TRAINED_ON = {
 def card_text(found: DistilledSet, title: str, source: str) -> str:
     """Markdown. `source` is what its reader gives to `redistill pull`."""
     recipe, remarks = found.recipe, []
-    flags = _also_needed(recipe) + [f"--set {key}=THE_FILE" for key in found.file_options if key.startswith("train.")]
+    flags = _also_needed(found) + [f"--set {key}=THE_FILE" for key in found.file_options if key.startswith("train.")]
     if flags:
         notice(f"to train your student, others will need what no pack holds: {' '.join(flags)}")
         remarks.append("The pack does not hold what is in capitals.")
@@ -140,10 +140,13 @@ def _more_than_pixels(found: DistilledSet) -> str:
     return text
 
 
-def _also_needed(recipe: Recipe) -> list[str]:
+def _also_needed(found: DistilledSet) -> list[str]:
     """What the student needs and no pack holds, as flags of `redistill train`."""
+    recipe, student = found.recipe, found.student
     try:
-        family(recipe.train.model)
+        # A student records a registered model's code. Asking costs a second, as it imports torchvision.
+        if student is None or f"code of the model {recipe.train.model}" in student.spec.inputs:
+            family(recipe.train.model)
         parts = chosen_loss(recipe.train), AUGMENTATIONS[recipe.train.augmentation]
         needs_plugin = bool(model_code(recipe.train.model)) or any(part and part.code for part in parts)
     except RedistillError:  # Nothing is registered under that name.

@@ -15,6 +15,7 @@ from redistill.errors import RedistillError
 from redistill.fetcher import BatchKey
 from redistill.labels.store import LabelStore
 from redistill.recipe.schema import Recipe
+from redistill.runtime import quick_imports
 from redistill.runtime.console import notice
 from redistill.sources.class_list import open_set
 from redistill.sources.source import Source
@@ -64,7 +65,8 @@ def first_batch(store: LabelStore, images: Path) -> "Figure":
 
 
 def sheet(title: str, cells: Sequence[Cell]) -> "Figure":
-    from matplotlib.figure import Figure  # It takes half a second, which `inspect` and `verify` seldom need.
+    with quick_imports():
+        from matplotlib.figure import Figure  # It takes half a second, which `inspect` and `verify` seldom need.
 
     columns = 5 if len(cells) <= 25 else 10
     width = _GAP + columns * (_CELL + _GAP)
