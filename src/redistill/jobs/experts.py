@@ -72,6 +72,7 @@ class ExpertsJob(Job):
         plans, whiten = self.plans(seed), whitening_of(recipe, split, info.preprocessing, runtime.device)
         views.fetch.plans = plans  # The experts share the decoded images, but each has its own order and crops.
         val = validation_images(split, info.classes, tuple(range(self.shape[0])))
+        spare = capacity_bytes(recipe.data.cache_mb) - views.fetch.cache.bytes
         runtime.seed_torch(seed)
         learner = Learner(build_model(info.model, *self.shape), self.shape[1], settings, plans.batch_size, runtime)
         training = Training(
@@ -83,7 +84,7 @@ class ExpertsJob(Job):
             lambda steps: changed_batches(
                 views, in_order(steps, plans.batches), steps, runtime, whiten, _augmentation(recipe), seed
             ),
-            Validation(val, info.preprocessing, recipe.data.val_crop, 0, runtime, whiten=whiten) if val else None,
+            Validation(val, info.preprocessing, recipe.data.val_crop, spare, runtime, whiten=whiten) if val else None,
             self.output.checkpoint(run),
             None,
         )
