@@ -16,6 +16,7 @@ import ast
 import runpy
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -59,6 +60,7 @@ class Ours:
 
     def __init__(self, method: str, arguments: argparse.Namespace, precision: str, weights: list[dict]) -> None:
         runtime = Runtime.start(RuntimeSettings(device="cpu", precision=precision))
+        runtime = replace(runtime, compile=not arguments.eager)  # As a run of the paper's length does.
         options = {"mtt": {"unroll": arguments.unroll}, "dsa": {"lifetime": 1}}.get(method, {})
         space, key = Space(CIFAR, runtime.device), GroupKey(tuple(range(arguments.classes)), range(10))
         real = RealImages(FolderSource(arguments.data), list(range(10)), space, 0, cache_bytes=2**30)
@@ -213,6 +215,7 @@ def row(method: str, arguments: argparse.Namespace) -> str:
     weights = [{key: value + 0.002 * n * torch.randn_like(value) for key, value in first.items()} for n in range(3)]
     name, cells = "dance_step" if method == "dance" else method, [method]
     for precision in arguments.precisions:
+        torch.compiler.reset()
         ours, orders = Ours(method, arguments, precision, weights), []
         if method == "mtt":
             batches = ours.stage.algorithm.batches
@@ -240,6 +243,7 @@ if __name__ == "__main__":
     parser.add_argument("--classes", type=int, default=2)
     parser.add_argument("--unroll", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--eager", action="store_true", help="do not compile ours")
     options = parser.parse_args()
     print(f"{hardware.describe(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     times = " | ".join(f"{precision}: their seconds / ours" for precision in options.precisions)

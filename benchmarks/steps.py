@@ -137,9 +137,9 @@ class Bench:
     def floors(self, model: torch.nn.Module, rows: int, run: Callable[[Compiled], object]) -> dict[str, Step]:
         """Eager, and compiled too if ours is. The faster of them is the floor."""
         call = partial(forward, place(model, self.device), channels=3, runtime=self.runtime)
-        ways = {"floor": self.repeated(partial(run, Compiled(call, rows, False)))}
+        ways = {"floor": self.repeated(partial(run, Compiled(call, [rows], False)))}
         if self.runtime.compile:
-            ways["compiled_floor"] = self.repeated(partial(run, Compiled(call, rows, True)))
+            ways["compiled_floor"] = self.repeated(partial(run, Compiled(call, [rows], True)))
         return ways
 
     def folded(self) -> torch.nn.Module:

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import PLAIN, cpu_runtime, group_of, with_random_statistics
 from test_best import stage_of
 
+from redistill.batches.planner import RandomPlanner
+from redistill.batches.render import Crops, Mix, crop_batch, mix_and_normalise, normalised
 from redistill.methods.views import draw_views, views_of
 from redistill.models.frozen import Labeller
 from redistill.models.registry import build_model
 from redistill.planning.costs import noise_batch
-from redistill.recipe.schema import Recover, RuntimeSettings, Train
+from redistill.recipe.schema import Recover, Relabel, RuntimeSettings, Train
 from redistill.runtime import compiling
 from redistill.stages.recover import Recover as Stage
 from redistill.training.learner import Learner
@@ -69,13 +72,23 @@ def test_best(tmp_path, model, augmentation, graphs):
     assert graphs_for(loss, calls, list(best.canvas.parameters())) == graphs
 
 
-def test_relabel_and_train():
-    """On a GPU, their views are one launch of the render kernel, before the graph."""
-    batches = [noise_batch(4, (3, 3, 16), torch.device("cpu")) for _ in range(3)]
-    assert graphs_for(Labeller([convnet()], PLAIN, cpu_runtime()), [[batch.images] for batch in batches]) == 1
-    learner, loss = Learner(build_model("convnet", 3, 3, 16), 3, Train(), 4, cpu_runtime()), student_loss(Train())
-    calls = [[batch] for batch in batches]
-    assert graphs_for(lambda batch: loss(learner(batch.images), batch).sum(), calls, [*learner.model.parameters()]) == 1
+@pytest.mark.parametrize("mix", ["cutmix", "mixup"])
+def test_relabel_and_train(mix):
+    cpu, stack = torch.device("cpu"), torch.randint(256, (8, 20, 20, 3), dtype=torch.uint8)
+    planner, statistics = RandomPlanner(8, Relabel(batch_size=4, mix=mix), 16, 0, "test"), PLAIN.tensors(cpu)
+    plans = [planner.plan(epoch, 0, lambda indices: np.full((len(indices), 2), 20)) for epoch in range(4)]
+    draws = [(Crops.of(plan, slice(None), (20, 20), 16, cpu), Mix.of(plan, 4, (16, 16, 3), cpu)) for plan in plans]
+
+    def views(crops, mix):
+        return normalised(mix.blend(crops.cut(stack)), *statistics)
+
+    for plan, drawn in zip(plans, draws, strict=True):
+        assert views(*drawn).equal(mix_and_normalise(crop_batch(stack, plan, 16), plan, 4, *statistics))
+    teacher, batch = Labeller([convnet()], PLAIN, cpu_runtime()), noise_batch(4, (3, 3, 16), cpu)
+    assert graphs_for(lambda *drawn: teacher(views(*drawn)), draws) == 1
+    student, loss = Learner(build_model("convnet", 3, 3, 16), 3, Train(), 4, cpu_runtime()), student_loss(Train())
+    learnt = [*student.model.parameters()]
+    assert graphs_for(lambda *drawn: loss(student(views(*drawn)), batch).sum(), draws, learnt) == 1
 
 
 def test_only_short_steps_of_one_gpu_become_cuda_graphs(monkeypatch):
@@ -95,5 +108,5 @@ def test_only_short_steps_of_one_gpu_become_cuda_graphs(monkeypatch):
 def test_what_a_cuda_graph_gives_outlives_its_next_replay(monkeypatch):
     static = torch.zeros(2)
     monkeypatch.setattr(torch, "compile", lambda function, **options: lambda x: {"loss": static.copy_(x)})
-    replayed = compiling.Compiled(None, 2, enabled=True, cuda_graphs=True)
+    replayed = compiling.Compiled(None, [2], enabled=True, cuda_graphs=True)
     assert [result["loss"][0] for result in [replayed(torch.ones(2)), replayed(torch.zeros(2))]] == [1, 0]

@@ -155,7 +155,7 @@ def test_a_kernel_that_fails_its_check_gives_way_in_one_line(device, source, unc
     if fault == "no Triton":
         monkeypatch.setattr(fused, "load_kernel", lambda: importlib.import_module("no_triton"))
     else:
-        monkeypatch.setattr(fused, "_mix", lambda plan, side: (0, 0, 0, 0, 0.0))
+        monkeypatch.setattr(Plan, "partner_region", lambda plan, side: (0, 0, 0, 0, 0.0))
     for _ in range(2):
         assert a_ranks_batch(source, device, 10**6).fetch.crops
     (line,) = capsys.readouterr().out.splitlines()

@@ -242,7 +242,7 @@ def test_a_backward_pass_that_cannot_compile_falls_back_too(monkeypatch, capsys)
     backend, compile_ = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     x = torch.randn(4, requires_grad=True)
-    Compiled(lambda x: x.sin().sum(), 4, True)(x).backward()
+    Compiled(lambda x: x.sin().sum(), [4], True)(x).backward()
     torch.testing.assert_close(x.grad, x.cos())
     assert capsys.readouterr().out.count("uncompiled") == 1
 

@@ -40,22 +40,12 @@ def render_fused(
     shape = (count, images.channels, image_size, image_size)
     views = torch.empty(shape, dtype=torch.float32, device=device, memory_format=torch.channels_last)
     blocks = -(-image_size // BLOCK["LINES"]) * -(-image_size * images.channels // BLOCK["VALUES"])
-    mix = _mix(plan, image_size)
+    mix = plan.partner_region(image_size)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # Triton uses the current GPU.
         load_kernel()[(count * blocks,)](
             images.pixels, table, mean, std, views, image_size, tiles, *mix, CHANNELS=images.channels, **BLOCK
         )
     return views
-
-
-def _mix(plan: Plan, image_size: int) -> tuple[int, int, int, int, float]:
-    """The top, left, bottom and right of where the partner shows, and its share there."""
-    if plan.partners is None:
-        return 0, 0, 0, 0, 0.0
-    if plan.mix_box is None:
-        return 0, 0, image_size, image_size, 1 - float(plan.lam)
-    top, left, bottom, right = map(int, plan.mix_box)
-    return top, left, bottom, right, 1.0
 
 
 def load_kernel() -> Any:

@@ -4,7 +4,9 @@ Its two resamplers and the kernel round differently, and agree within 3 grey lev
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -73,31 +75,45 @@ def crop_alone(image: np.ndarray, box: np.ndarray, image_size: int) -> torch.Ten
     return crop_batch(torch.from_numpy(image)[None], plan, image_size)[0]
 
 
-def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tensor:
-    """`crop_one` for uint8 [images, height, width, channels] on any device, as two matrix products a view.
+class Crops(NamedTuple):
+    """A plan's crops as tensors whose shapes never change. Box, padding, tile order and flip are in the matrices."""
 
-    Crop, padding, tile order and flip are all in the matrices.
-    """
+    indices: torch.Tensor
+    down: torch.Tensor
+    """float32 [views, a view's side, the images' height]."""
+    across: torch.Tensor
+
+    @classmethod
+    def of(cls, plan: Plan, chosen: slice, sides: Sequence[int], image_size: int, device: torch.device) -> "Crops":
+        down, across = (_weights(plan, chosen, axis, sides[axis], image_size, device) for axis in (0, 1))
+        return cls(to_device(plan.indices[chosen], device), down, across)
+
+    def cut(self, images: torch.Tensor) -> torch.Tensor:
+        """From uint8 [images, height, width, channels], to whole grey levels [views, side, side, channels]."""
+        _, height, _, channels = images.shape
+        side, originals = self.down.shape[1], images.index_select(0, self.indices)
+        planes = originals.permute(0, 1, 3, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        # Like Pillow: across first, rounding after each pass.
+        narrow = torch.bmm(planes.flatten(1, 2), self.across.mT).round_().view(-1, height, channels * side)
+        done = torch.bmm(self.down, narrow).round_().clamp_(max=255)
+        return done.view(-1, side, channels, side).permute(0, 1, 3, 2)
+
+
+def crop_batch(images: torch.Tensor, plan: Plan, image_size: int) -> torch.Tensor:
+    """`crop_one` for uint8 [images, height, width, channels] on any device, as two matrix products a view."""
     _, height, width, channels = images.shape
     at_once = max(1, _PIXELS_A_CALL.get(images.device.type, 1 << 25) // max(height * width, image_size * image_size))
     views = torch.empty(len(plan), image_size, image_size, channels, dtype=torch.uint8, device=images.device)
     for start in range(0, len(plan), at_once):
         chosen = slice(start, start + at_once)
-        down, across = (_weights(plan, chosen, a, images.shape[1 + a], image_size, images.device) for a in (0, 1))
-        originals = images.index_select(0, to_device(plan.indices[chosen], images.device))
-        planes = originals.permute(0, 1, 3, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        # Like Pillow: across first, rounding after each pass.
-        narrow = torch.bmm(planes.flatten(1, 2), across.mT).round_().view(-1, height, channels * image_size)
-        done = torch.bmm(down, narrow).round_().clamp_(max=255)
-        views[chosen] = done.view(-1, image_size, channels, image_size).permute(0, 1, 3, 2)
+        views[chosen] = Crops.of(plan, chosen, (height, width), image_size, images.device).cut(images)
     return views
 
 
 def render_floats(images: torch.Tensor, plan: Plan, count: int, image_size: int) -> torch.Tensor:
     """The first `count` views, cropped and mixed, of float32 [images, channels, height, width]. Nothing is rounded."""
-    down, across = (_weights(plan, slice(None), a, images.shape[2 + a], image_size, images.device) for a in (0, 1))
-    views = resampled(images[to_device(plan.indices, images.device)], down, across)
-    return mixed(views.permute(0, 2, 3, 1).contiguous(), plan, count).permute(0, 3, 1, 2)
+    indices, down, across = Crops.of(plan, slice(None), images.shape[2:], image_size, images.device)
+    return mixed(resampled(images[indices], down, across).permute(0, 2, 3, 1), plan, count).permute(0, 3, 1, 2)
 
 
 def resampled(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
@@ -170,25 +186,45 @@ def _tile_order(tiles: np.ndarray, size: int) -> np.ndarray:
     return order
 
 
+class Mix(NamedTuple):
+    """A plan's CutMix or Mixup, as tensors whose shapes never change."""
+
+    partners: torch.Tensor
+    shares: torch.Tensor
+    """float32 [side, side, channels]: the partner's share of each value."""
+
+    @classmethod
+    def of(cls, plan: Plan, count: int, shape: Sequence[int], device: torch.device) -> "Mix":
+        assert plan.partners is not None
+        top, left, bottom, right, share = plan.partner_region(shape[0])
+        shares = torch.zeros(shape, device=device)
+        shares[top:bottom, left:right] = share
+        return cls(to_device(plan.partners[:count], device), shares)
+
+    def blend(self, views: torch.Tensor) -> torch.Tensor:
+        """It may overwrite float32 `views`."""
+        others = views.index_select(0, self.partners).float()
+        return views[: len(others)].float().lerp_(others, self.shares)
+
+
 def mixed(views: torch.Tensor, plan: Plan, count: int) -> torch.Tensor:
     """The first `count` of [views, size, size, channels], each mixed with its partner, as float32."""
-    images = views[:count].float()
-    if plan.partners is not None:
-        partners = to_device(plan.partners[:count], views.device)
-        if plan.mix_box is None:
-            images.lerp_(views.index_select(0, partners).float(), 1 - plan.lam)
-        else:
-            top, left, bottom, right = plan.mix_box
-            images[:, top:bottom, left:right] = views[:, top:bottom, left:right].index_select(0, partners)
-    return images
+    views = views.contiguous()
+    if plan.partners is None:
+        return views[:count].float()
+    return Mix.of(plan, count, views.shape[1:], views.device).blend(views)
+
+
+def normalised(levels: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    """Turns float32 grey levels, [views, size, size, channels], into channels-last images. It overwrites them."""
+    # A whole line's worth of factors at once: three would be too few for the CPU's vector units.
+    scale, shift = ((1 / (255 * std)).flatten(), (mean / std).flatten())
+    lines = levels.flatten(2).mul_(scale.repeat(levels.shape[2])).sub_(shift.repeat(levels.shape[2]))
+    return lines.view(levels.shape).permute(0, 3, 1, 2)
 
 
 def mix_and_normalise(
     views: torch.Tensor, plan: Plan, count: int, mean: torch.Tensor, std: torch.Tensor
 ) -> torch.Tensor:
     """The first `count` of uint8 [views, size, size, channels], as channels-last float32 images."""
-    images = mixed(views, plan, count)
-    # A whole line's worth of factors at once: three would be too few for the CPU's vector units.
-    lines = images.flatten(2)
-    lines.mul_((1 / (255 * std)).flatten().repeat(views.shape[2])).sub_((mean / std).flatten().repeat(views.shape[2]))
-    return images.permute(0, 3, 1, 2)
+    return normalised(mixed(views, plan, count), mean, std)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -13,17 +12,17 @@ from redistill.jobs.job import Asked, Products, Stage, Status, Work, needs_no_te
 from redistill.jobs.networks import initial_weights, model_info_of_data
 from redistill.jobs.originals import ORIGINAL, require_whitenable
 from redistill.jobs.recover import RecoverJob
+from redistill.jobs.recover_student import is_for_a_student, settle, student_flops
 from redistill.jobs.results import Results
 from redistill.jobs.teachers import TeacherInfo
 from redistill.methods import schedules
 from redistill.methods.grouping import GroupKey, class_folders, file_names, make_groups, slots_of
 from redistill.methods.mosaics import Mosaic
-from redistill.methods.registry import Needs, chosen_parts, declared_needs, needs_of, needs_teacher
+from redistill.methods.registry import Needs, chosen_parts, needs_of, needs_teacher
 from redistill.models.folding import find_norms
 from redistill.models.frozen import example_for, frozen
 from redistill.models.info import ModelInfo, Preprocessing
 from redistill.models.registry import model_code, takes_size
-from redistill.recipe.loading import changed
 from redistill.recipe.parts import checked_options
 from redistill.recipe.schema import NO_TEACHER, Recipe, Recover
 from redistill.recipe.stored import CHOSEN, IMAGE_LABELS, STORED
@@ -33,7 +32,7 @@ from redistill.sources.folder import FolderSource
 from redistill.sources.listing import has_images
 from redistill.sources.memory import WithMemory
 from redistill.store.files import digest_of_json
-from redistill.store.manifest import MANIFEST, Spec, read_manifest
+from redistill.store.manifest import Spec
 from redistill.store.output import Output, is_claimed
 from redistill.training.augmentations import AUGMENTATIONS
 
@@ -131,12 +130,15 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
 
     area = view_area(settings, models, model_info.preprocessing) if steps else 1.0
     flops_a_view = 2 * float(np.mean(flops)) * area * needs[-1].teacher_share
+    of_an_image, of_a_class = needs[-1].student_passes
+    student_passes = steps * (of_an_image * count * mosaic.tiles + of_a_class * len(made))
+    of_the_student = student_passes * student_flops(recipe, model_info) if student_passes else 0
     work = Work(
         summary=summary,
         files=lambda: [*names(), *others],
         disk_bytes=count * model_info.preprocessing.channels * mosaic.image_size**2,
         cache_bytes=0,
-        flops=flops_a_view * count * mosaic.tiles * steps + sum(flops) * real_passes,
+        flops=flops_a_view * count * mosaic.tiles * steps + sum(flops) * real_passes + of_the_student,
         steps=len(groups) * steps,
         downloads=teacher.downloads() if teacher else [],
         uses_teacher=teacher is not None,
@@ -249,7 +251,7 @@ def spec(recipe: Recipe, inputs: Products) -> Spec:
     shaping["recover.options"] = checked_options(parts, settings.options, "recover")
     shaping["recover.mosaic"] = Mosaic.of(settings, image_size).across
     shaping["recover.quality"] = settings.image_quality
-    if settings.student == "auto" or not _is_for_a_student(settings):
+    if settings.student == "auto" or not is_for_a_student(settings):
         del shaping["recover.student"]
     elif needs[-1].student:
         identities |= model_code(recipe.student.model) | AUGMENTATIONS[recipe.student.augmentation].code
@@ -293,42 +295,6 @@ def compare(recipe: Recipe, inputs: Products, output: Output, asked: Asked) -> S
         name in manifest.files for key in groups for name in file_names(settings, folders, key)
     )
     return Status(output, differences, done)
-
-
-def _is_for_a_student(settings: Recover) -> bool:
-    return declared_needs(settings)[-1].student or any(part.code for part in chosen_parts(settings))
-
-
-def settle(recipe: Recipe, base: Recipe) -> Recipe:
-    """Decides what depends on the student: by what the stored images were made for, or else from `base.train`.
-
-    That is each auto of `recover.student`, and an algorithm's tiles. A teacher misreads enlarged tiles, so images that
-    it will label stay whole, as whitened ones must.
-    """
-    settings, folder = recipe.recover, recipe.folder("recover")
-    try:
-        if are_given(folder) or not _is_for_a_student(settings):
-            return recipe
-        student = recipe.model_copy(update={"train": base.train}).student.model_dump(mode="json")
-        of_augmentation = AUGMENTATIONS[student["augmentation"]].options_type.model_fields
-    except RedistillError:  # A command that does not run recover may lack the plug-ins.
-        return recipe
-    student["options"] = {key: value for key, value in student["options"].items() if key in of_augmentation}
-    record = read_manifest(folder / MANIFEST) or read_manifest(folder / ".progress.json")
-    recorded = record.spec.settings if record else {}
-    if "recover.student" in recorded:
-        stated = {} if settings.student == "auto" else settings.student.model_dump(exclude_defaults=True)
-        student = recorded["recover.student"] | stated
-    elif record and settings.student == "auto" and not declared_needs(settings)[-1].student:
-        return recipe  # The images were begun by a plug-in that knew of no student.
-    changes: dict[str, Any] = {"recover.student": student}
-    if settings.mosaic == "auto" and declared_needs(settings)[-1].student:
-        is_settled = settings.model_dump(mode="json")["student"] == student
-        is_whole = not is_settled and base.train.labels in ("stored", "online")
-        if recorded.get("recover.algorithm") == settings.algorithm:
-            is_whole = recorded["recover.mosaic"] == 1
-        changes["recover.mosaic"] = 1 if is_whole or recipe.data.whiten != "none" else "auto"
-    return changed(recipe, changes)
 
 
 def unneeded(recipe: Recipe, alone: bool) -> str | None:

@@ -42,6 +42,15 @@ class Plan:
         top, left, bottom, right = self.mix_box
         return 1 - (bottom - top) * (right - left) / image_size**2
 
+    def partner_region(self, image_size: int) -> tuple[int, int, int, int, float]:
+        """The top, left, bottom and right of where the partner shows, and its share there."""
+        if self.partners is None:
+            return 0, 0, 0, 0, 0.0
+        if self.mix_box is None:
+            return 0, 0, image_size, image_size, 1 - float(self.lam)
+        top, left, bottom, right = map(int, self.mix_box)
+        return top, left, bottom, right, 1.0
+
     def unmixed(self) -> "Plan":
         return replace(self, partners=None, lam=1.0, mix_box=None)
 

@@ -21,7 +21,6 @@ pretrained teacher would give the images wrong soft labels, so a little of its c
 
 import copy
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,10 +31,9 @@ from redistill.batches.render import resized
 from redistill.methods.canvases import Smooth
 from redistill.methods.group import Group
 from redistill.methods.networks import PROXY_TRAINING
-from redistill.methods.registry import Distilled, Needs, needs_of_algorithm, register_algorithm
+from redistill.methods.registry import Distilled, register_algorithm
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding
-from redistill.recipe.schema import Recover
 from redistill.recipe.types import Auto, Count, Index, Positive, Weight
 from redistill.training.optimiser import make_optimizer
 
@@ -47,12 +45,9 @@ _REAL_BYTES_KEPT = 200_000_000
 _SHARE_FOR_THE_TEACHER = 0.1
 
 
-def _needs(settings: Recover, image_size: int) -> Needs:
-    needs = needs_of_algorithm(settings, experts=True, real_images=True, teacher=False)
-    return replace(needs, teacher_share=_SHARE_FOR_THE_TEACHER)
-
-
-@register_algorithm("best", needs=_needs)
+@register_algorithm(
+    "best", experts=True, real_images=True, teacher=False, teacher_share=_SHARE_FOR_THE_TEACHER, student_passes=(2, 50)
+)
 class Best(nn.Module):
     """`student_steps`: those that the student takes in each of its turns. With 0 there is no student."""
 
@@ -74,7 +69,8 @@ class Best(nn.Module):
         self.teacher_weight = group.teacher_weight(teacher_weight, if_pretrained=0.01)
         self.canvas = Smooth(group.to_pixels(start))
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
-        self.loss = group.context.runtime.compiled(self.views_and_loss, len(start))
+        self.loss = group.compiled(self.views_and_loss, len(start))
+        self.call = group.compiled(lambda images, network: network(images), group.part_size, _STUDENT_BATCH)
 
         # Under the student's own augmentation, a step's views and real images all get one and the same change.
         shared = group.student.augmentation != "none"
@@ -116,7 +112,9 @@ class Best(nn.Module):
             wanted = self.real_statistics(network, seed if self.augment.shared else None, self.real_a_turn)
         else:
             lap, seed = divmod(group.step - turns, len(self.bank))
-            network = self.snapshots[-1 - seed % len(self.snapshots)]
+            rounds, place = divmod(seed, len(self.snapshots))
+            # The seed also chooses the kind of change. The order turns, so that each snapshot meets every kind.
+            network = self.snapshots[-1 - (place + rounds * self.augment.shared) % len(self.snapshots)]
             if lap == 0:
                 self.bank[seed] = self.real_statistics(network, seed, 3 * self.real_a_turn)
             wanted = self.bank[seed]
@@ -139,7 +137,7 @@ class Best(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The views, the distance and the cross-entropy. It draws nothing, so it compiles as one graph."""
         views = self.augment.changed(self.group.from_pixels(self.canvas()), draws)
-        logits, features = self.embedded(network, views)
+        logits, features = Embedding.joined([network(part) for part in self.group.in_parts(views)])
         errors = features.unflatten(0, (-1, len(wanted) - 1)).mean(0) - wanted[:-1]
         return views, (errors.square() @ wanted[-1]).mean(), F.cross_entropy(logits / _TEMPERATURE, targets)
 
@@ -149,7 +147,7 @@ class Best(nn.Module):
         levels = self.real[:, torch.randperm(self.real.shape[1], device=self.real.device)[:count]]
         images = self.group.from_pixels(levels.flatten(0, 1) / 255)
         views = images if seed is None else self.augment.changed(images, self.drawn(seed, len(images)))
-        features = self.embedded(network, views).features
+        features = torch.cat([self.call(part, network).features for part in self.group.in_parts(views)])
         means = features.unflatten(0, (len(levels), -1)).mean(1)
         centre = means.mean(0)
         variances = (features - centre).square().mean(0)
@@ -168,7 +166,7 @@ class Best(nn.Module):
         views = self.augment_each(images[rows], group.generator)
         self.student.train().requires_grad_()
         for batch, targets in zip(*(x.split(_STUDENT_BATCH) for x in (views, self.student_targets[rows])), strict=True):
-            F.cross_entropy(self.student(batch).logits, targets).backward()
+            F.cross_entropy(self.call(batch, self.student).logits, targets).backward()
             self.of_student.step()
             self.of_student.zero_grad()
         self.student.eval().requires_grad_(False)
@@ -179,9 +177,6 @@ class Best(nn.Module):
         if self.augment.shared:
             generator = torch.Generator(generator.device).manual_seed(seed)
         return self.augment.draw(generator, count, self.group.device)
-
-    def embedded(self, network: Embedder, views: torch.Tensor) -> Embedding:
-        return Embedding.joined([network(part) for part in self.group.in_parts(views)])
 
     def result(self) -> Distilled:
         return Distilled(self.group.from_pixels(self.canvas()))

@@ -17,7 +17,7 @@ from redistill.methods.registry import Distilled, register_algorithm
 from redistill.recipe.types import Auto, Count, Positive
 
 
-@register_algorithm("dance", experts=True, real_images=True, teacher=False)
+@register_algorithm("dance", experts=True, real_images=True, teacher=False, student_passes=(4, 128))
 class Dance(nn.Module):
     """An `lr` of auto is the paper's for small images, 0.01 × IPC. For 128 px, set ten times that."""
 
@@ -29,6 +29,7 @@ class Dance(nn.Module):
         self.pixels = nn.Parameter(group.to_pixels(start))
         rate = 0.01 * len(group.slots) / group.tiles if lr == "auto" else lr
         self.optimizer = torch.optim.SGD([self.pixels], rate, momentum=0.5)
+        self.logits = group.compiled(lambda images, network: network(images), len(group.slots))
 
     def step(self) -> dict[str, torch.Tensor]:
         group = self.group
@@ -42,7 +43,7 @@ class Dance(nn.Module):
             distances.append(self.descend(distance))
         for number, index in enumerate(group.classes):
             own = group.augment(self.of_class(number), name="idc-matching", seed=int(torch.randint(2**62, ())))
-            entropies.append(self.descend(-trained(own).log_softmax(1)[:, index].mean()))
+            entropies.append(self.descend(-self.logits(own, trained).log_softmax(1)[:, index].mean()))
         self.pixels.data.clamp_(0, 1)
         return {"distance": torch.stack(distances).mean(), "cross_entropy": torch.stack(entropies).mean()}
 

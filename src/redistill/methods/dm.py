@@ -14,7 +14,7 @@ from redistill.methods.registry import Distilled, register_algorithm
 from redistill.recipe.types import Count, Positive
 
 
-@register_algorithm("dm", real_images=True, teacher=False)
+@register_algorithm("dm", real_images=True, teacher=False, student_passes=(2, 256))
 class DistributionMatching(nn.Module):
     def __init__(self, group: Group, start: torch.Tensor, lr: Positive = 1.0, real_images: Count = 256) -> None:
         super().__init__()

@@ -14,8 +14,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from redistill.methods.group import Group
+from redistill.methods.networks import weight_gradient
 from redistill.methods.registry import Distilled, register_algorithm
 from redistill.models.frozen import use_batch_statistics
+from redistill.models.info import State
 from redistill.recipe.types import Auto, Count, Positive
 from redistill.training.learner import has_batchnorm
 
@@ -25,7 +27,13 @@ _EPOCHS_A_LIFE = 500
 _IMAGES_FOR_BATCHNORM = 16  # Of each class.
 
 
-@register_algorithm("dsa", real_images=True, teacher=False, whole_set=True)
+def distance(own: torch.Tensor, targets: torch.Tensor, network: nn.Module, weights: State, real: State) -> torch.Tensor:
+    gradient = weight_gradient(own, targets, network, weights)
+    pairs = ((real[name].flatten(1), gradient[name].flatten(1)) for name in weights)  # A row for each output unit.
+    return torch.cat([1 - (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-6) for a, b in pairs]).sum()
+
+
+@register_algorithm("dsa", real_images=True, teacher=False, whole_set=True, student_passes=(9, 2000))
 class GradientMatching(nn.Module):
     """auto is the paper's: a `lifetime` of as many steps as a class has images, and 500 epochs in a whole life."""
 
@@ -45,6 +53,9 @@ class GradientMatching(nn.Module):
         self.images = nn.Parameter(start)
         self.optimizer = torch.optim.SGD([self.images], lr, momentum=0.5)
         self.network = group.network()
+        self.of_part = group.compiled(weight_gradient, *group.part_sizes(real_images))
+        self.descent = group.compiled(torch.func.grad_and_value(distance), len(group.slots))
+        self.logits = group.compiled(lambda images, network: network(images), min(len(start), _NETWORK_BATCH))
 
     @sdpa_kernel(SDPBackend.MATH)  # Fused attention has no second derivative.
     def step(self) -> dict[str, torch.Tensor]:
@@ -52,27 +63,30 @@ class GradientMatching(nn.Module):
         if group.step % self.lifetime == 0:
             self.network = group.network()
         self.fix_batchnorm()
+        network = self.network.requires_grad_(False)
+        weights = {name: weight.data for name, weight in network.named_parameters() if weight.ndim > 1}
         distances = []
         for number, index in enumerate(group.classes):
             real, own = group.augment(group.real(index, self.real_images), group.by_class(self.images)[number])
-            pairs = zip(self.gradient(real, index), self.gradient(own, index), strict=True)
-            distance = torch.cat([1 - (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-6) for a, b in pairs]).sum()
-            distance.backward(inputs=[self.images])
-            distances.append(distance.detach())
+            wanted = self.real_gradient(real, index, weights)
+            gradient, loss = self.descent(
+                own.detach(), group.targets.new_full([len(own)], index), network, weights, wanted
+            )
+            own.backward(gradient)
+            distances.append(loss)
         self.optimizer.step()
         self.optimizer.zero_grad()
         if (group.step + 1) % self.lifetime:
             self.train_network()
         return {"loss": torch.stack(distances).sum()}
 
-    def gradient(self, images: torch.Tensor, index: int) -> list[torch.Tensor]:
-        """Of each weight, with a row for each output unit. Biases and norms are left out."""
-        weights = [weight for weight in self.network.parameters() if weight.ndim > 1]
-        totals = []
-        for part in self.group.in_parts(images):
-            loss = -self.network(part).log_softmax(1)[:, index].sum() / len(images)
-            totals.append(torch.autograd.grad(loss, weights, create_graph=images.requires_grad, materialize_grads=True))
-        return [torch.stack(parts).sum(0).flatten(1) for parts in zip(*totals, strict=True)]
+    def real_gradient(self, real: torch.Tensor, index: int, weights: State) -> State:
+        total = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        for part in self.group.in_parts(real):
+            targets = self.group.targets.new_full([len(part)], index)
+            for name, gradient in self.of_part(part, targets, self.network, weights).items():
+                total[name].add_(gradient, alpha=len(part) / len(real))
+        return total
 
     @torch.no_grad()
     def fix_batchnorm(self) -> None:
@@ -82,12 +96,12 @@ class GradientMatching(nn.Module):
         self.network.eval()
 
     def train_network(self) -> None:
-        optimizer = torch.optim.SGD(self.network.train().parameters(), _NETWORK_LR)
+        optimizer = torch.optim.SGD(self.network.train().requires_grad_().parameters(), _NETWORK_LR)
         for _ in range(self.network_epochs):
             for rows in torch.randperm(len(self.images), device=self.group.device).split(_NETWORK_BATCH):
                 use_batch_statistics(self.network, len(rows) > 1)  # One image has no statistics of its own.
                 views = self.group.augment(self.images.detach()[rows])
-                F.cross_entropy(self.network(views), self.group.targets[rows]).backward()
+                F.cross_entropy(self.logits(views, self.network), self.group.targets[rows]).backward()
                 optimizer.step()
                 optimizer.zero_grad()
 

@@ -3,7 +3,8 @@
 import copy
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,8 @@ from redistill.batches.render import resized
 from redistill.errors import RedistillError
 from redistill.methods.context import RecoverContext, RecoverTeacher
 from redistill.methods.grouping import GroupKey
-from redistill.methods.networks import embed, new_network
+from redistill.methods.networks import call_watched, embed, new_network
+from redistill.methods.registry import declared_needs
 from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
 from redistill.recipe.schema import Student
@@ -25,6 +27,7 @@ from redistill.training.augmentations import Augment
 
 _IMAGES_FOR_THE_MEAN = 1000
 _CPU_PIXELS_A_PART = 32 * 32 * 32
+_USUAL_REAL_BATCHES = (128, 256)
 
 
 class Group:
@@ -131,7 +134,9 @@ class Group:
         orders = [real.shuffled(index) for index in classes]
         count = min(max(map(len, orders)), max(1, most_bytes // (len(classes) * self.shape[1] * size**2)))
         decoded = (real.levels(order[:count], size) for order in orders)
-        return torch.stack([levels[torch.arange(count, device=self.device) % len(levels)] for levels in decoded])
+        stack = torch.stack([levels[torch.arange(count, device=self.device) % len(levels)] for levels in decoded])
+        real.forget()
+        return stack
 
     def teacher_weight(self, stated: float | Auto, if_pretrained: float) -> float:
         """The weight of `teachers_entropy`. A teacher that squeeze trained from scratch needs none."""
@@ -194,13 +199,30 @@ class Group:
 
     embed = staticmethod(embed)
 
+    def compiled(self, function: Callable[..., Any], *sizes: int) -> Callable[..., Any]:
+        """`function`, compiled if the run compiles, for calls whose first argument has one of these lengths."""
+        return self.context.runtime.compiled(function, *sizes)
+
+    @property
+    def part_size(self) -> int:
+        """A CPU is fastest on so few images that their activations fit its cache."""
+        return max(1, _CPU_PIXELS_A_PART // self.student_size**2) if self.device.type == "cpu" else 1024
+
     def in_parts(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Parts of a size that suits the device. A CPU is fastest on those whose activations fit its cache."""
-        return images.split(max(1, _CPU_PIXELS_A_PART // self.student_size**2) if self.device.type == "cpu" else 1024)
+        """Parts of a size that suits the device. The compiler, which would unroll a loop over them, gets one."""
+        return (images,) if torch.compiler.is_compiling() else images.split(self.part_size)
+
+    def part_sizes(self, *counts: int) -> set[int]:
+        """The lengths that `in_parts` gives batches of so many images."""
+        return {min(self.part_size, count - first) for count in counts for first in range(0, count, self.part_size)}
 
     def mean_features(self, network: nn.Module, images: torch.Tensor) -> torch.Tensor:
         """float32 [width], for a network that treats each image alone, as one in eval mode does."""
-        return torch.cat([embed(network, part).features for part in self.in_parts(images)]).mean(0)
+        return torch.cat([embed(network, part, self._call_watched).features for part in self.in_parts(images)]).mean(0)
+
+    @cached_property
+    def _call_watched(self) -> Callable[..., Embedding]:
+        return self.compiled(call_watched, *self.part_sizes(len(self.slots), *_USUAL_REAL_BATCHES))
 
     def by_class(self, rows: torch.Tensor) -> torch.Tensor:
         """A view [classes, images of a class, …] of a tensor that has a row for each of the group's images."""
@@ -264,5 +286,9 @@ class Group:
         images = real.shuffled(class_index)[:count]
         if self.context.stored_features and self.teacher is self.context.teachers[0]:
             return self.teacher.from_features(self.context.stored_features(images).to(self.device))
-        batches = real.in_batches(real.centres(images), self.view_size, self.settings.batch_size)
+        batches: Iterable[torch.Tensor]
+        if declared_needs(self.settings)[-1].student and self.student_size == self.view_size:
+            batches = real.kept(images, self.view_size).split(self.settings.batch_size)  # The algorithm reads them too.
+        else:
+            batches = real.in_batches(real.centres(images), self.view_size, self.settings.batch_size)
         return Embedding.joined([self.teacher(batch) for batch in batches])

@@ -12,19 +12,32 @@ each one's weights are kept. They are then taken again one at a time, last first
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from redistill.errors import RedistillError
 from redistill.methods.group import Group
+from redistill.methods.networks import weight_gradient
 from redistill.methods.registry import Distilled, register_algorithm
 from redistill.models.frozen import use_batch_statistics
 from redistill.recipe.types import Count, Positive, Weight
 
 
-@register_algorithm("mtt", experts=True, whole_set=True, teacher=False)
+def _slope(views: torch.Tensor, weights: torch.Tensor, targets: torch.Tensor, network: nn.Module) -> torch.Tensor:
+    """The gradient of the student's loss. It and the weights are flat."""
+    shapes = {name: weight.shape for name, weight in network.named_parameters()}
+    parts = weights.split([shape.numel() for shape in shapes.values()])
+    named = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+    return torch.cat([part.flatten() for part in weight_gradient(views, targets, network, named).values()])
+
+
+def _slope_along(
+    views: torch.Tensor, weights: torch.Tensor, targets: torch.Tensor, network: nn.Module, direction: torch.Tensor
+) -> torch.Tensor:
+    return _slope(views, weights, targets, network) @ direction
+
+
+@register_algorithm("mtt", experts=True, whole_set=True, teacher=False, student_passes=(330, 0))
 class TrajectoryMatching(nn.Module):
     """θ₀ is one of the first `starts` snapshots. `batch_size`: of the student's steps; by default all the images."""
 
@@ -58,37 +71,41 @@ class TrajectoryMatching(nn.Module):
         rates = [{"params": [self.images], "lr": lr}, {"params": [self.student_lr], "lr": lr_of_student_lr}]
         self.optimizer = torch.optim.SGD(rates, momentum=0.5)
 
+        network = group.network().train()
+        has_dropout = not network(start[[0, -1]]).equal(network(start[[0, -1]]))
+        sizes = [] if has_dropout else [min(self.batch_size, len(start))]  # Two compiled graphs would not draw alike.
+        self.slope = group.compiled(_slope, *sizes)
+        self.passed_back = group.compiled(torch.func.grad(_slope_along, argnums=(0, 1)), *sizes)
+
     @sdpa_kernel(SDPBackend.MATH)  # Fused attention has no second derivative.
     def step(self) -> dict[str, torch.Tensor]:
-        group, network = self.group, self.group.network().train()
-        shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        group, network = self.group, self.group.network().train().requires_grad_(False)
         expert, first = group.experts[int(torch.randint(len(group.experts), ()))], int(torch.randint(self.starts, ()))
         begin, goal = (
-            torch.cat([snapshot[name].flatten() for name in shapes])
+            torch.cat([snapshot[name].flatten() for name, _ in network.named_parameters()])
             for snapshot in (expert[first], expert[first + self.span])
         )
-
-        def descent(weights: torch.Tensor, views: torch.Tensor, rows: torch.Tensor, again: bool) -> torch.Tensor:
-            """The change of the weights in one step of the student."""
-            parts = weights.requires_grad_().split([shape.numel() for shape in shapes.values()])
-            named = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-            use_batch_statistics(network, len(rows) > 1)  # One image has no statistics of its own.
-            loss = F.cross_entropy(functional_call(network, named, views), group.targets[rows])
-            return -self.student_lr * torch.autograd.grad(loss, weights, create_graph=again)[0]
+        rate = self.student_lr.detach()
 
         weights, taken = begin, []
         for _, rows in zip(range(self.unroll), self.batches(), strict=False):
             seed, views = int(torch.randint(2**62, ())), group.augment(self.images[rows])
-            taken.append((weights, views, rows, seed))
             torch.manual_seed(seed)  # Dropout must draw the same when this step is taken again.
-            weights = (weights + descent(weights, views.detach(), rows, again=False)).detach()
+            use_batch_statistics(network, len(rows) > 1)  # One image has no statistics of its own.
+            after = weights - rate * self.slope(views.detach(), weights, group.targets[rows], network)
+            taken.append((weights, after, views, rows, seed))
+            weights = after
 
-        scale = (begin.detach() - goal).square().sum()
-        loss, gradient = (weights - goal).square().sum() / scale, 2 * (weights - goal) / scale
-        for weights, views, rows, seed in reversed(taken):
+        scale = (begin - goal).square().sum()
+        loss, of_weights = (weights - goal).square().sum() / scale, 2 * (weights - goal) / scale
+        self.student_lr.grad = torch.zeros_like(rate)
+        for weights, after, views, rows, seed in reversed(taken):
             torch.manual_seed(seed)
-            descent(weights, views, rows, again=True).backward(gradient, inputs=[weights, self.images, self.student_lr])
-            gradient, weights.grad = gradient + weights.grad, None
+            use_batch_statistics(network, len(rows) > 1)
+            to_views, to_weights = self.passed_back(views.detach(), weights, group.targets[rows], network, of_weights)
+            views.backward(-rate * to_views)
+            self.student_lr.grad += (after - weights) @ of_weights / rate
+            of_weights = of_weights - rate * to_weights
         self.optimizer.step()
         self.optimizer.zero_grad()
         return {"loss": loss, "student_lr": self.student_lr.detach().clone()}

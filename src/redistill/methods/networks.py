@@ -1,13 +1,16 @@
 """The networks that a group hands to an algorithm."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from redistill.batches.render import resized
 from redistill.models.frozen import Embedding, place
+from redistill.models.info import State
 from redistill.models.registry import build_model, input_channels, logits_of
 from redistill.recipe.schema import Optimisation
 from redistill.runtime.context import Runtime
@@ -41,14 +44,37 @@ def _resizing(plain: Any, channels: int, image_size: int, device_type: str, dtyp
     return type(plain.__name__, (plain,), {"forward": forward})
 
 
-def embed(network: nn.Module, images: torch.Tensor) -> Embedding:
-    """The network's float32 `.logits`, and its `.features`, which are what its last linear layer is given."""
+def embed(network: nn.Module, images: torch.Tensor, call: Callable[..., Embedding] | None = None) -> Embedding:
+    """The network's float32 `.logits`, and its `.features`, which are what its last linear layer is given.
+
+    `call` is a compiled `call_watched`. The hooks are set outside it, since the compiler cannot set one.
+    """
     seen: list[torch.Tensor] = []
     layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
     hooks = [layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) for layer in layers]
     try:
-        logits = network(images)
+        return (call or call_watched)(images, network, seen)
     finally:
         for hook in hooks:
             hook.remove()
-    return Embedding(logits, seen[-1].flatten(1).float() if seen else logits)
+
+
+def call_watched(images: torch.Tensor, network: nn.Module, seen: list[torch.Tensor]) -> Embedding:
+    logits = network(images)
+    return Embedding(logits, seen.pop().flatten(1).float() if seen else logits)
+
+
+def weight_gradient(
+    images: torch.Tensor, targets: torch.Tensor, network: nn.Module, weights: State
+) -> dict[str, torch.Tensor]:
+    """Of the mean cross-entropy, at these `weights`. Unlike `autograd.grad`, it compiles with a second derivative.
+
+    BatchNorm's running statistics stay as they are.
+    """
+
+    def entropy(weights: State) -> torch.Tensor:
+        buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        return F.cross_entropy(torch.func.functional_call(network, (weights, buffers), images), targets)
+
+    gradient: dict[str, torch.Tensor] = torch.func.grad(entropy)(weights)
+    return gradient

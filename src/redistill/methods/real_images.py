@@ -8,7 +8,7 @@ import torch
 from redistill.batches.crops import Cropper
 from redistill.batches.planner import centre_crops, resized_crops
 from redistill.models.whitening import Space
-from redistill.runtime.context import random_state, to_device
+from redistill.runtime.context import random_state
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
 
@@ -25,9 +25,9 @@ class RealImages:
         self._seed = seed
         self._members = dict(zip(indices, members_by_class(source), strict=True))
         self._cropper = Cropper(source, space.preprocessing, space.mean.device, workers)
-        self._cache_bytes = cache_bytes
-        self._cached: dict[tuple[int, int], torch.Tensor | None] = {}
-        """uint8 [images, channels, size, size] of a class, in `shuffled` order. None if it was drawn from only once."""
+        self._cache_bytes = self._room = cache_bytes
+        self._kept: dict[tuple[int, int], torch.Tensor] = {}
+        """The `levels` of an image, by its number and their size."""
 
     @property
     def classes(self) -> list[int]:
@@ -59,25 +59,31 @@ class RealImages:
         return map(self._space.from_normalised, self._cropper.in_batches(crops, image_size, rows))
 
     def drawn(self, index: int, count: int, size: int, generator: torch.Generator) -> torch.Tensor:
-        """The centres of random images of a class. A class that is drawn from again is cached, if it fits."""
-        images, preprocessing, key = self.shuffled(index), self._space.preprocessing, (index, size)
-        chosen = torch.randperm(len(images), generator=generator)[:count]
-        if key in self._cached and self._cached[key] is None:
-            used = sum(cached.nbytes for cached in self._cached.values() if cached is not None)
-            if used + len(images) * preprocessing.channels * size**2 <= self._cache_bytes:
-                self._cached[key] = self.levels(images, size)
-        if (cached := self._cached.setdefault(key, None)) is None:
-            return self._space.from_pixels(self.levels(images[chosen.numpy()], size) / 255)
-        return self._space.from_pixels(cached[to_device(chosen, cached.device)] / 255)
+        """The centres of random images of a class."""
+        images = self.shuffled(index)
+        return self.kept(images[torch.randperm(len(images), generator=generator)[:count].numpy()], size)
+
+    def kept(self, images: np.ndarray, size: int) -> torch.Tensor:
+        """`levels`, in the space that networks see."""
+        return self._space.from_pixels(self.levels(images, size) / 255)
 
     def levels(self, images: np.ndarray, size: int) -> torch.Tensor:
-        """uint8 centres. Uncached images pass through this too, so that no result depends on the cache."""
-        batches = self._cropper.in_batches(self.centres(images), size, 256)
-        return torch.cat([(self._space.preprocessing.to_pixels(batch) * 255).round().byte() for batch in batches])
+        """uint8 [n, channels, size, size]: their centres. Each is decoded once, as far as the cache has room."""
+        keys = [(image, size) for image in images.tolist()]
+        new: dict[tuple[int, int], torch.Tensor] = {}
+        if missing := [key for key in keys if key not in self._kept]:
+            batches = self._cropper.in_batches(self.centres(np.array(missing)[:, 0]), size, 256)
+            decoded = torch.cat([(self._space.preprocessing.to_pixels(x) * 255).round().byte() for x in batches])
+            new = dict(zip(missing, decoded, strict=True))
+            if decoded.nbytes <= self._room:
+                self._room -= decoded.nbytes
+                self._kept |= new
+        return torch.stack([new[key] if key in new else self._kept[key] for key in keys])
 
     def forget(self) -> None:
         """Between groups, so that memory does not grow with the number of classes."""
-        self._cached.clear()
+        self._kept.clear()
+        self._room = self._cache_bytes
 
     def close(self) -> None:
         self._cropper.close()

@@ -50,6 +50,8 @@ class Needs:
     """Whether the images teach without their teacher's soft labels, so that `add` can train a student on them."""
     student: bool = False
     """Whether a built-in part makes images for `recover.student`. A plug-in always may."""
+    student_passes: tuple[float, float] = (0, 0)
+    """About how many forward passes of that student a step costs: for each of its images, and for each class."""
     experts: bool = False
     whole_set: bool = False
     """Whether all the images are one group."""
@@ -83,41 +85,36 @@ def register_algorithm(
     batchnorm: bool = False,
     classes_together: int | None = None,
     teacher: bool = True,
+    teacher_share: float | None = None,
+    student_passes: tuple[float, float] = (0, 0),
     needs: NeedsOf | None = None,
 ) -> Callable[..., Any]:
     """A decorator that lets `recover.algorithm` name a module, built from a `Group` and the start's images.
 
     Its `step()` makes one whole update, and gives a dict of scalars to log. Its `result()` gives a `Distilled`. Its
     `state_dict`, and each optimiser among its attributes, is saved with each checkpoint. Its keywords are set by
-    `recover.options`. `needs` is for an algorithm whose needs depend on the settings.
+    `recover.options`. The other arguments are fields of `Needs`. `needs` is for those that depend on the settings.
     """
-    declared = experts, whole_set, real_images, batchnorm, classes_together, teacher
-    return ALGORITHMS.decorator(name, needs or (lambda settings, image_size: needs_of_algorithm(settings, *declared)))
 
+    def declared(settings: Recover, image_size: int) -> Needs:
+        """All the images of a class are in one group, with as many classes as `recover.batch_size` has room for."""
+        room = max(1, settings.batch_size // settings.ipc)
+        return Needs(
+            real_images,
+            batchnorm,
+            classes_together=min(room, classes_together or room),
+            slots_together=settings.ipc,
+            teacher=teacher,
+            divides_classes=True,
+            teacher_share=float(teacher) if teacher_share is None else teacher_share,
+            student=True,
+            student_passes=student_passes,
+            experts=experts,
+            whole_set=whole_set,
+            keys=("iterations",),
+        )
 
-def needs_of_algorithm(
-    settings: Recover,
-    experts: bool = False,
-    whole_set: bool = False,
-    real_images: bool = False,
-    batchnorm: bool = False,
-    classes_together: int | None = None,
-    teacher: bool = True,
-) -> Needs:
-    """All the images of a class are in one group, with as many classes as `recover.batch_size` has room for."""
-    return Needs(
-        real_images,
-        batchnorm,
-        classes_together=min(max(1, settings.batch_size // settings.ipc), classes_together or settings.batch_size),
-        slots_together=settings.ipc,
-        teacher=teacher,
-        divides_classes=True,
-        teacher_share=float(teacher),
-        student=True,
-        experts=experts,
-        whole_set=whole_set,
-        keys=("iterations",),
-    )
+    return ALGORITHMS.decorator(name, needs or declared)
 
 
 def register_start(

@@ -56,7 +56,7 @@ def cost_of(job: Job, runtime: Runtime) -> tuple[float, list[str]]:
     cache = size_text(work.cache_bytes)
     if work.cache_bytes > capacity:
         cache = f"{size_text(capacity)} of {cache} (the rest is read from disk)"
-    flops = f", {work.flops / 1e12:,.1f} TFLOP" if work.flops else ""  # An algorithm's own networks are not counted.
+    flops = f", {work.flops / 1e12:,.1f} TFLOP" if work.flops else ""  # A plug-in may declare none.
     size = f"{work.steps:,} steps{flops}; disk {size_text(work.disk_bytes)}; cache {cache}"
     try:
         trials = [trial for trial in _trials(job, runtime) if trial.total_units]

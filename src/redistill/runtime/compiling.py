@@ -1,7 +1,7 @@
 """torch.compile where it pays, and eager code where it does not or cannot run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -83,20 +83,22 @@ def _backward_compiled_at_once() -> AbstractContextManager[Any]:
 
 
 class Compiled:
-    """Calls `function` compiled when its first argument is a batch of `batch_size`, and eagerly otherwise.
+    """Calls `function` compiled when its first argument is a batch of one of `sizes`, and eagerly otherwise.
 
     A short last batch is not worth a second compilation. With `cuda_graphs`, PyTorch replays the call as one launch.
     """
 
-    def __init__(self, function: Callable[..., Any], batch_size: int, enabled: bool, cuda_graphs: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], sizes: Collection[int], enabled: bool, cuda_graphs: bool = False
+    ) -> None:
         self._eager = function
-        self._batch_size = batch_size
+        self._sizes = sizes
         self._cuda_graphs = cuda_graphs
         mode = "reduce-overhead" if cuda_graphs else None
         self._compiled = torch.compile(function, dynamic=False, mode=mode) if enabled else None
 
     def __call__(self, batch: torch.Tensor, *others: Any, **named: Any) -> Any:
-        if self._compiled is not None and len(batch) == self._batch_size:
+        if self._compiled is not None and len(batch) in self._sizes:
             try:
                 with _backward_compiled_at_once():
                     result = self._compiled(batch, *others, **named)

@@ -55,8 +55,8 @@ class Runtime:
         graphs = compiles and compiling.waits_on_launches(self.device, stage, flops, steps, self.ranks.size)
         return replace(self, precision=precision, compile=compiles, cuda_graphs=graphs)
 
-    def compiled(self, function: Callable[..., Any], batch_size: int) -> compiling.Compiled:
-        return compiling.Compiled(function, batch_size, self.compile, self.cuda_graphs)
+    def compiled(self, function: Callable[..., Any], *sizes: int) -> compiling.Compiled:
+        return compiling.Compiled(function, sizes, self.compile, self.cuda_graphs)
 
     def choices(self) -> dict[str, Any]:
         return {"hardware": hardware.describe(self.device), "precision": self.precision, "compile": self.compile}

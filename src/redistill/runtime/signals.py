@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from redistill.runtime.ranks import Ranks
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 _AGREE_SECONDS = 0.5
 _MOST_STEPS_BETWEEN = 100
+_LONGEST_SOCKET_FOLDER = 70  # A socket's whole path has at most 103 bytes on macOS, and 107 on Linux.
 
 
 class Watch:
@@ -89,6 +91,10 @@ def shield_worker(worker_id: int) -> None:
 
     Ctrl-C and torchrun signal a whole process group, and systemd and Slurm signal every process of the job.
     """
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER and os.access("/tmp", os.W_OK):
+        tempfile.tempdir = (
+            "/tmp"  # A worker hands its batches over by a socket there. With no socket, the loader hangs.
+        )
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     for number in _SIGNALS:

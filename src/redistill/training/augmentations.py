@@ -14,8 +14,17 @@ from redistill.errors import RedistillError
 from redistill.models.info import Preprocessing
 from redistill.recipe.parts import Registry
 
-AUGMENTATIONS: Registry[bool] = Registry("train.augmentation", arguments=2)
-"""Each with whether it comes before the mix. A built-in one takes `Draws` in place of the generator."""
+
+class Kind(NamedTuple):
+    before_mix: bool = False
+    choices: int = 1
+    """How many changes it chooses among. Each compiles to a graph of its own."""
+    resizes: bool = False
+    """Whether it brings the images to `Draws.size` itself."""
+
+
+AUGMENTATIONS: Registry[Kind] = Registry("train.augmentation", arguments=2)
+"""A built-in one takes `Draws` in place of the generator."""
 
 
 def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..., Any]:
@@ -23,7 +32,7 @@ def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..
 
     The generator is on the images' device, and is seeded for each step. Keywords are set by `train.options`.
     """
-    return AUGMENTATIONS.decorator(name, before_mix)
+    return AUGMENTATIONS.decorator(name, Kind(before_mix))
 
 
 class Draws(NamedTuple):
@@ -56,8 +65,7 @@ class Augment:
     ) -> None:
         self.name, self.mirror, self.shared, self.size = name, mirror, shared, size
         self._is_plug_in = bool(AUGMENTATIONS[name].code)
-        self._resizes = AUGMENTATIONS[name].function is crop
-        self._choices = {dsa: 6, idc: 3}.get(AUGMENTATIONS[name].function, 1)  # Each compiles to a graph of its own.
+        self._kind = AUGMENTATIONS[name].needs
         self._function = AUGMENTATIONS[name].with_options(options, "train")
 
     def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -68,10 +76,10 @@ class Augment:
         if self._is_plug_in:
             return generator
         uniform = torch.rand(7, 1 if self.shared else images, 1, 1, 1, generator=generator, device=device)
-        return Draws(uniform, generator.initial_seed() % self._choices, self.mirror, self.size)
+        return Draws(uniform, generator.initial_seed() % self._kind.choices, self.mirror, self.size)
 
     def changed(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
-        if self.size and not self._resizes:
+        if self.size and not self._kind.resizes:
             images = resized(images, self.size)
         if self._is_plug_in and self.shared:
             changed = torch.cat([self._seeded_alike(image, draws) for image in images.split(1)])
@@ -94,13 +102,13 @@ def unchanged(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     return images
 
 
-@register_augmentation("dsa")
+@AUGMENTATIONS.decorator("dsa", Kind(choices=6))
 def dsa(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """One of DSA's six changes (Zhao and Bilen, 2021) for the whole batch, at a strength of each image's own."""
     return draws.choice(_colour, _shift, _cutout, _flip, _scale, _rotate)(images, draws)
 
 
-@register_augmentation("idc", before_mix=True)
+@AUGMENTATIONS.decorator("idc", Kind(before_mix=True, choices=3))
 def idc(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """IDC's, for its student (Kim et al., 2022): a flip, the colour changes, and one of shift, scale and rotation."""
     return draws.choice(_shift, _scale, _rotate)(_colour(_flip(images, draws), draws.after(1)), draws.after(4))
@@ -112,7 +120,7 @@ def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     return _cutout(_shift(_colour(images, draws), draws.after(3)), draws.after(5))
 
 
-@register_augmentation("crop")
+@AUGMENTATIONS.decorator("crop", Kind(resizes=True))
 def crop(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """A random resized crop of half to all of the area, and a flip. Its matrices also resize, which saves a pass."""
     area, aspect, x, y, flip = draws.uniform[:5, :, 0]
@@ -197,12 +205,7 @@ class Resizer:
 
     def __call__(self, batch: Batch, progress: float) -> Batch:
         """`progress`: the share of the steps that are done, from 0 to below 1."""
-        images = batch.images
-        image_size = self._sizes[int(progress * len(self._sizes))]
-        if image_size != images.shape[-1]:
-            images = F.interpolate(
-                images.float(), (image_size, image_size), mode="bilinear", antialias=image_size < images.shape[-1]
-            )
+        images = resized(batch.images, self._sizes[int(progress * len(self._sizes))])
         if self._affine is not None:
             scale, shift = self._affine
             images = images * scale + shift

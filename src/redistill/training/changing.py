@@ -33,7 +33,7 @@ def changed_batches(
     """`render` draws a plan's first so many views anew."""
     name, augment = augmentation[0], Augment(*augmentation)
     generator = torch.Generator(runtime.device)
-    views.mixes = not AUGMENTATIONS[name].needs
+    views.mixes = not AUGMENTATIONS[name].needs.before_mix
     with closing(stream(views, keys, runtime)) as batches:
         for step, batch in zip(steps, batches, strict=True):
             images = render(batch.plan if views.mixes else batch.plan.unmixed(), len(batch)) if render else batch.images
