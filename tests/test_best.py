@@ -25,7 +25,9 @@ from support import (
 from test_plugins import registries_as_they_were  # noqa: F401 (a fixture)
 
 import redistill
-from redistill.models.registry import build_model
+from redistill.batches import crops
+from redistill.models.registry import build_model, try_model
+from redistill.planning.planner import Planner
 from redistill.recipe.loading import load_recipe
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Recover, Student
@@ -139,6 +141,26 @@ def test_images_for_a_teachers_labels_stay_whole_whatever_a_second_student_has(c
         "evaluate", "--config", config, "--run-dir", "new", "--dry-run", *sets(changes | {"train.labels": labels})
     )
     assert audit.count("with best") == 1
+
+
+def test_the_start_and_the_steps_decode_each_real_image_once(tmp_path, monkeypatch):
+    decoded, decode = [], crops._decode
+    monkeypatch.setattr(crops, "_decode", lambda *given: decoded.extend(given[-1][0][:, 0]) or decode(*given))
+    stage = stage_of(tmp_path, "convnet", (0, 1, 2), "none", options={"student_steps": 1})
+    for step in range(3):
+        stage.step(step)
+    assert sorted(decoded) == sorted([*range(15), *stage.group.chosen])  # Those are also cut at the size of a tile.
+
+
+def test_the_plan_counts_the_students_passes(config):
+    def flops(iterations):
+        recipe = load_recipe(config, "run", BEST | {"recover.iterations": iterations, "teacher.model": "none"})
+        jobs = Planner(overwrite=False).plan(recipe).jobs
+        return next(job.work.flops for task, job in jobs if task.stage.name == "recover"), recipe
+
+    (few, recipe), (many, _) = flops(10), flops(30)
+    forward = try_model("", build_model(recipe.train.model, 3, 3, 16), 3, 3, 16)
+    assert many - few == 20 * 3 * (2 * recipe.recover.ipc + 50) * forward
 
 
 def test_whitened_images_stay_whole(config):

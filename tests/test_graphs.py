@@ -5,11 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import PLAIN, cpu_runtime, group_of, with_random_statistics
+from support import PLAIN, cpu_runtime, group_of, make_images, with_random_statistics
 from test_best import stage_of
+from test_papers import begun
+from test_plugins import registries_as_they_were  # noqa: F401 (a fixture)
+from torch import nn
 
+import redistill
 from redistill.batches.planner import RandomPlanner
 from redistill.batches.render import Crops, Mix, crop_batch, mix_and_normalise, normalised
+from redistill.methods.group import Group
 from redistill.methods.views import draw_views, views_of
 from redistill.models.frozen import Labeller
 from redistill.models.registry import build_model
@@ -89,6 +94,61 @@ def test_relabel_and_train(mix):
     student, loss = Learner(build_model("convnet", 3, 3, 16), 3, Train(), 4, cpu_runtime()), student_loss(Train())
     learnt = [*student.model.parameters()]
     assert graphs_for(lambda *drawn: loss(student(views(*drawn)), batch).sum(), draws, learnt) == 1
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that a compiling runtime traces. They run with their backward traced too, but no C++ is built."""
+    traced, compile_it = [], torch.compile
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_it(function, backend=backend, fullgraph=True))
+    return traced
+
+
+def small(num_classes, dropout=0):
+    layers = [nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Dropout(dropout)]
+    return nn.Sequential(*layers, nn.Linear(64, num_classes))
+
+
+@pytest.mark.parametrize(
+    ("method", "dropout", "options", "count"),
+    [
+        ("dm", 0, {}, 2),
+        ("dsa", 0, {"network_epochs": 1, "real_images": 2}, 3),
+        ("mtt", 0, {"unroll": 2, "lr": 1.0}, 2),
+        ("mtt", 0.5, {"unroll": 2, "lr": 1.0}, 0),
+        ("dance", 0, {}, 3),
+    ],
+)
+def test_a_papers_method_compiles_once_for_all_its_networks(
+    tmp_path, monkeypatch, graphs, method, dropout, options, count
+):
+    monkeypatch.setattr("redistill.methods.group._CPU_PIXELS_A_PART", 2 * 16 * 16)
+    redistill.register_model("small")(lambda num_classes: small(num_classes, dropout))
+    real, moves = make_images(tmp_path, 4), []
+    for runtime in (cpu_runtime(), replace(cpu_runtime(), compile=True)):
+        torch.manual_seed(0)
+        stage, start, *_ = begun(method, real, "small", runtime=runtime, **options)
+        for step in range(3):
+            stage.step(step)
+        moves.append((stage.result().images - start).detach())
+    assert len(graphs) == count and moves[0].any() and moves[0].dist(moves[1]) < 1e-3 * moves[0].norm()
+
+
+def test_a_later_group_of_best_compiles_nothing(tmp_path, graphs):
+    redistill.register_model("small")(lambda num_classes: small(num_classes))
+    runtime, counts = replace(cpu_runtime(), compile=True), []
+    first = stage_of(tmp_path, "small", (0,), "none", runtime, options={"student_steps": 1})
+    for stage in (first, Stage(Group(first.group.key._replace(classes=(1,)), first.group.context))):
+        for step in range(3):
+            stage.step(step)
+        counts.append(len(graphs))
+    assert counts == [3, 3]
 
 
 def test_only_short_steps_of_one_gpu_become_cuda_graphs(monkeypatch):

@@ -27,9 +27,11 @@ def real(tmp_path_factory):
     return make_images(tmp_path_factory.mktemp("real"), 5)
 
 
-def begun(method, real, model="conv3_in", mosaic=1, **options):
+def begun(method, real, model="conv3_in", mosaic=1, runtime=None, **options):
     """The stage, its start by class, the real images by class, and every network that the group hands out."""
-    group = group_of([], Recover(**METHODS[method] | {"options": options, "mosaic": mosaic}), real=real)
+    group = group_of(
+        [], Recover(**METHODS[method] | {"options": options, "mosaic": mosaic}), real=real, runtime=runtime
+    )
     group.context.student, handed = Student(model=model, augmentation="none"), []
     first = build_model(model, 3, 3, 16).state_dict()
     drift = {key: 0.01 * torch.randn(value.shape) for key, value in first.items() if value.is_floating_point()}

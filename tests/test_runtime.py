@@ -351,3 +351,9 @@ def test_the_time_left_leaves_out_a_slow_first_step(monkeypatch, capsys):
         "recover: 12/100, 10:20 gone, 29:20 left, 0.05 step/s",
         "recover: 13/100, 10:40 gone, 29:00 left, 0.05 step/s",
     ]
+
+
+def test_workers_hand_over_their_batches_under_a_long_tmpdir(config, tmp_path):
+    (temporary := tmp_path / ("long" * 30)).mkdir()
+    arguments = "squeeze", "--config", config, "--run-dir", "run", "--set", "runtime.workers=1"
+    assert "teacher: top-1" in wait(start("-m", "redistill", *arguments, TMPDIR=temporary))

@@ -110,3 +110,9 @@ def test_fkd_labels_all_the_training_photos_and_no_held_out_one(cli, refused, da
     cli("pack", "runs/fkd", "--out", "set.zip")
     assert f"Set data.train={data / 'train'}" in refused("run", "--config", "fkd", *sets(small | {"data.train": data}))
     assert "needs real images" in refused("run", "--config", "fkd", "--run-dir", "other")
+
+
+@pytest.mark.parametrize("ceiling", [70, 80])
+def test_a_ceiling_under_the_set_is_doubted(ceiling):
+    rows = [student(75, "set") | {"settings": {"recover.ipc": 1}, "baselines": {"converged": student(ceiling, "real")}}]
+    assert ("raise --full-epochs" in worth.target_notes(rows, worth.target(rows, 0.9))[0]) == (ceiling < 75)

@@ -139,5 +139,9 @@ def target_notes(rows: list[Row], found: Row) -> list[str]:
         answer = f"{IPC}={one['ipc']} is the smallest that {goal}: {scores}."
         if one["ipc"] is None:
             answer = f"No {IPC} that was tried {goal}. The best, {row['settings'][IPC]}, scores {scores}."
+        if best["mean"] > best["baselines"]["converged"]["mean"]:
+            answer += (
+                " A set beats all the real images here, so their student may be short of training: raise --full-epochs."
+            )
         notes.append(f"With {title_of(settings)}: {answer}" if settings else answer)
     return notes

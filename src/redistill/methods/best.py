@@ -30,7 +30,7 @@ from torch import nn
 from redistill.batches.render import resized
 from redistill.methods.canvases import Smooth
 from redistill.methods.group import Group
-from redistill.methods.networks import PROXY_TRAINING
+from redistill.methods.networks import PROXY_TRAINING, passed
 from redistill.methods.registry import Distilled, register_algorithm
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding
@@ -69,8 +69,8 @@ class Best(nn.Module):
         self.teacher_weight = group.teacher_weight(teacher_weight, if_pretrained=0.01)
         self.canvas = Smooth(group.to_pixels(start))
         self.optimizer = torch.optim.Adam(self.canvas.parameters(), betas=(0.5, 0.9), fused=group.has_fused_optimizers)
-        self.loss = group.compiled(self.views_and_loss, len(start))
-        self.call = group.compiled(lambda images, network: network(images), group.part_size, _STUDENT_BATCH)
+        self.loss = group.compiled(self.views_and_loss, len(start), cuda_graphs=True)
+        self.call = group.compiled(passed, group.part_size, _STUDENT_BATCH, cuda_graphs=True)
 
         # Under the student's own augmentation, a step's views and real images all get one and the same change.
         shared = group.student.augmentation != "none"

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from redistill.methods.group import Group
+from redistill.methods.networks import passed
 from redistill.methods.registry import Distilled, register_algorithm
 from redistill.recipe.types import Auto, Count, Positive
 
@@ -29,7 +30,7 @@ class Dance(nn.Module):
         self.pixels = nn.Parameter(group.to_pixels(start))
         rate = 0.01 * len(group.slots) / group.tiles if lr == "auto" else lr
         self.optimizer = torch.optim.SGD([self.pixels], rate, momentum=0.5)
-        self.logits = group.compiled(lambda images, network: network(images), len(group.slots))
+        self.logits = group.compiled(passed, len(group.slots))
 
     def step(self) -> dict[str, torch.Tensor]:
         group = self.group

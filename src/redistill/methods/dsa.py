@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from redistill.methods.group import Group
-from redistill.methods.networks import weight_gradient
+from redistill.methods.networks import passed, weight_gradient
 from redistill.methods.registry import Distilled, register_algorithm
 from redistill.models.frozen import use_batch_statistics
 from redistill.models.info import State
@@ -28,6 +28,7 @@ _IMAGES_FOR_BATCHNORM = 16  # Of each class.
 
 
 def distance(own: torch.Tensor, targets: torch.Tensor, network: nn.Module, weights: State, real: State) -> torch.Tensor:
+    """From the `real` images' gradient of these weights."""
     gradient = weight_gradient(own, targets, network, weights)
     pairs = ((real[name].flatten(1), gradient[name].flatten(1)) for name in weights)  # A row for each output unit.
     return torch.cat([1 - (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-6) for a, b in pairs]).sum()
@@ -55,7 +56,7 @@ class GradientMatching(nn.Module):
         self.network = group.network()
         self.of_part = group.compiled(weight_gradient, *group.part_sizes(real_images))
         self.descent = group.compiled(torch.func.grad_and_value(distance), len(group.slots))
-        self.logits = group.compiled(lambda images, network: network(images), min(len(start), _NETWORK_BATCH))
+        self.logits = group.compiled(passed, min(len(start), _NETWORK_BATCH))
 
     @sdpa_kernel(SDPBackend.MATH)  # Fused attention has no second derivative.
     def step(self) -> dict[str, torch.Tensor]:
@@ -64,7 +65,7 @@ class GradientMatching(nn.Module):
             self.network = group.network()
         self.fix_batchnorm()
         network = self.network.requires_grad_(False)
-        weights = {name: weight.data for name, weight in network.named_parameters() if weight.ndim > 1}
+        weights = {name: weight.data for name, weight in network.named_parameters() if weight.ndim > 1}  # No norms.
         distances = []
         for number, index in enumerate(group.classes):
             real, own = group.augment(group.real(index, self.real_images), group.by_class(self.images)[number])

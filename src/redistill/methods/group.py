@@ -4,6 +4,7 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -199,9 +200,13 @@ class Group:
 
     embed = staticmethod(embed)
 
-    def compiled(self, function: Callable[..., Any], *sizes: int) -> Callable[..., Any]:
-        """`function`, compiled if the run compiles, for calls whose first argument has one of these lengths."""
-        return self.context.runtime.compiled(function, *sizes)
+    def compiled(self, function: Callable[..., Any], *sizes: int, cuda_graphs: bool = False) -> Callable[..., Any]:
+        """`function`, compiled if the run compiles, for calls whose first argument has one of these lengths.
+
+        A CUDA graph is recorded anew for each network, so ask for one only if the same few networks serve every step.
+        """
+        runtime = self.context.runtime
+        return replace(runtime, cuda_graphs=runtime.cuda_graphs and cuda_graphs).compiled(function, *sizes)
 
     @property
     def part_size(self) -> int:

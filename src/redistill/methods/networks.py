@@ -13,7 +13,7 @@ from redistill.models.frozen import Embedding, place
 from redistill.models.info import State
 from redistill.models.registry import build_model, input_channels, logits_of
 from redistill.recipe.schema import Optimisation
-from redistill.runtime.context import Runtime
+from redistill.runtime.context import Runtime, autocast
 
 PROXY_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
 """How recover trains a student of its own, which has only a few dozen steps to learn in."""
@@ -26,22 +26,25 @@ def new_network(name: str, classes: int, channels: int, image_size: int, runtime
     """
     taken = input_channels(name, channels)
     model = build_model(name, classes, taken, image_size)
-    kind = "cuda" if runtime.device.type == "cuda" else "cpu"
-    model.__class__ = _resizing(type(model), taken, image_size, kind, runtime.dtype)  # type: ignore[arg-type]
+    model.__class__ = _resizing(type(model), taken, image_size, runtime.device, runtime.dtype)  # type: ignore[arg-type]
     return place(model, runtime.device)
 
 
 @cache  # Or `torch.compile` would take each new network for a new kind.
-def _resizing(plain: Any, channels: int, image_size: int, device_type: str, dtype: torch.dtype) -> Any:
+def _resizing(plain: Any, channels: int, image_size: int, device: torch.device, dtype: torch.dtype) -> Any:
     """A subclass, where a wrapper would rename the tensors, and a replaced method would not survive a `deepcopy`."""
-    lower = None if dtype == torch.float32 else dtype
 
     def forward(self: nn.Module, images: torch.Tensor) -> torch.Tensor:
         images = resized(images, image_size).expand(-1, channels, -1, -1).contiguous(memory_format=torch.channels_last)
-        with torch.autocast(device_type, lower, enabled=lower is not None):
+        with autocast(device, dtype):
             return logits_of(plain.forward(self, images)).float()
 
     return type(plain.__name__, (plain,), {"forward": forward})
+
+
+def passed(images: torch.Tensor, network: nn.Module) -> Any:
+    """For `Group.compiled`, so that one graph serves every network of a kind."""
+    return network(images)
 
 
 def embed(network: nn.Module, images: torch.Tensor, call: Callable[..., Embedding] | None = None) -> Embedding:

@@ -92,8 +92,7 @@ class Runtime:
         return replace(self, precision="fp32") if self.precision == "fp16" else self
 
     def autocast(self) -> AbstractContextManager[Any]:
-        kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return torch.autocast(kind, self.dtype if self.precision != "fp32" else None, self.precision != "fp32")
+        return autocast(self.device, self.dtype)
 
     def scaler(self) -> torch.amp.GradScaler:
         return torch.amp.GradScaler("cuda" if self.device.type == "cuda" else "cpu", enabled=self.precision == "fp16")
@@ -112,6 +111,11 @@ class Runtime:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    lower = None if dtype == torch.float32 else dtype
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", lower, enabled=lower is not None)
 
 
 def _choose_precision(wanted: str, device: torch.device) -> str:
