@@ -152,15 +152,13 @@ def test_the_start_and_the_steps_decode_each_real_image_once(tmp_path, monkeypat
     assert sorted(decoded) == sorted([*range(15), *stage.group.chosen])  # Those are also cut at the size of a tile.
 
 
-def test_the_plan_counts_the_students_passes(config):
-    def flops(iterations):
-        recipe = load_recipe(config, "run", BEST | {"recover.iterations": iterations, "teacher.model": "none"})
-        jobs = Planner(overwrite=False).plan(recipe).jobs
-        return next(job.work.flops for task, job in jobs if task.stage.name == "recover"), recipe
-
-    (few, recipe), (many, _) = flops(10), flops(30)
-    forward = try_model("", build_model(recipe.train.model, 3, 3, 16), 3, 3, 16)
-    assert many - few == 20 * 3 * (2 * recipe.recover.ipc + 50) * forward
+@pytest.mark.parametrize(("model", "is_eager"), [("convnet", True), ("conv3_in", False)])
+def test_the_plan_counts_the_students_passes_and_a_cpu_compiles_none_with_batchnorm(config, model, is_eager):
+    changes = BEST | {"recover.iterations": 10, "recover.ipc": 2, "teacher.model": "none", "train.model": model}
+    jobs = Planner(overwrite=False).plan(load_recipe(config, "run", changes)).jobs
+    work = next(job.work for task, job in jobs if task.stage.name == "recover")
+    assert work.flops == 10 * 3 * (2 * 2 + 50) * try_model(model, build_model(model, 3, 3, 16), 3, 3, 16)
+    assert work.eager_cpu_flops == work.flops * is_eager
 
 
 def test_whitened_images_stay_whole(config):

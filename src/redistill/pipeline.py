@@ -125,7 +125,8 @@ def _run(name: str, job: Job, runtime: Runtime) -> None:
     """Settle the job's precision, claim its folder, open its logs, and run it on the ranks that take part."""
     recipe, ranks = job.recipe, runtime.ranks
     runtime.watch.stop_if_asked()
-    runtime = runtime.for_job(name, job.work.flops, job.work.steps, job.output.earlier_choices())
+    flops = job.work.flops - job.work.eager_cpu_flops * (runtime.device.type == "cpu")
+    runtime = runtime.for_job(name, flops, job.work.steps, job.output.earlier_choices())
     ranks.gather(None)
     ranks.from_first(lambda: _claim(job, runtime))
     device = runtime.device.type if ranks.size == 1 else f"{runtime.device.type} x {ranks.size}"

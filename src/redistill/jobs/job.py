@@ -140,6 +140,8 @@ class Work:
     """The size of the decoded images, were they all cached."""
     flops: float
     steps: int
+    eager_cpu_flops: float = 0
+    """Those of the `flops` that a CPU does faster uncompiled."""
     downloads: Sequence[Network] = ()
     uses_teacher: bool = False
     less_disk: str = "Free some space, or choose another run folder."

@@ -132,7 +132,7 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
     flops_a_view = 2 * float(np.mean(flops)) * area * needs[-1].teacher_share
     of_an_image, of_a_class = needs[-1].student_passes
     student_passes = steps * (of_an_image * count * mosaic.tiles + of_a_class * len(made))
-    of_the_student = student_passes * student_flops(recipe, model_info) if student_passes else 0
+    of_the_student, eager_cpu_flops = student_flops(recipe, model_info, student_passes)
     work = Work(
         summary=summary,
         files=lambda: [*names(), *others],
@@ -140,6 +140,7 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> RecoverJob:
         cache_bytes=0,
         flops=flops_a_view * count * mosaic.tiles * steps + sum(flops) * real_passes + of_the_student,
         steps=len(groups) * steps,
+        eager_cpu_flops=eager_cpu_flops,
         downloads=teacher.downloads() if teacher else [],
         uses_teacher=teacher is not None,
     )

@@ -11,6 +11,7 @@ from redistill.recipe.loading import changed
 from redistill.recipe.schema import Recipe, Recover
 from redistill.store.manifest import MANIFEST, read_manifest
 from redistill.training.augmentations import AUGMENTATIONS
+from redistill.training.learner import has_batchnorm
 
 
 def is_for_a_student(settings: Recover) -> bool:
@@ -49,9 +50,16 @@ def settle(recipe: Recipe, base: Recipe) -> Recipe:
     return changed(recipe, changes)
 
 
-def student_flops(recipe: Recipe, model_info: ModelInfo) -> float:
-    """Of one forward pass of `recover.student`."""
+def student_flops(recipe: Recipe, model_info: ModelInfo, passes: float) -> tuple[float, float]:
+    """Of so many forward passes of `recover.student`, and those of them that a CPU does faster uncompiled.
+
+    Compiling pays by fusing a network's norms. A frozen BatchNorm is one fast pass already, or is folded away.
+    """
+    if not passes:
+        return 0, 0
     student, (classes, channels, image_size) = recipe.student, model_info.shape
     size = student.image_size if isinstance(student.image_size, int) else image_size
     shape = classes, input_channels(student.model, channels), size
-    return try_model(student.model, build_model(student.model, *shape), *shape)
+    model = build_model(student.model, *shape)
+    flops = passes * try_model(student.model, model, *shape)
+    return flops, flops * has_batchnorm(model)
