@@ -37,8 +37,8 @@ METHODS = {
     "best": Method("cifar10-idc", {2000: 3, 200: 1}, {}),
     "dance": Method("cifar10-dance", {900: 1}, {"experts.runs": 1, "experts.epochs": 6, "relabel.epochs": 1000}),
     "mtt": Method("cifar10-mtt", {120: 1, 0: 1}, MTT_CUTS),
-    "dm": Method("cifar10-dm", {1000: 1, 150: 1, 0: 1}, {}),
-    "dsa": Method("cifar10-dsa", {80: 1}, {}),
+    "dm": Method("cifar10-dm", {1000: 1, 0: 1}, {}),
+    "dsa": Method("cifar10-dsa", {50: 1}, {}),
 }
 
 

@@ -8,7 +8,8 @@
 Their networks, losses and augmentations are read from the clones. Their loops lie in `main` functions that cannot be
 called, so they are written out here. For the agreement, in fp32, both sides get our augmentation's draws, the same real
 images and the same weights. For the time, each side augments in its own way, and theirs takes the faster of two memory
-layouts. A step has `--classes` classes at IPC 10, and MTT unrolls `--unroll` steps: the time is linear in both.
+layouts. Ours is compiled first. A step has `--classes` classes at IPC 10. MTT unrolls `--unroll` steps, and DSA's
+network does not train.
 """
 
 import argparse
@@ -240,7 +241,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--methods", nargs="+", default=["dm", "dsa", "mtt", "dance"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
-    parser.add_argument("--classes", type=int, default=2)
+    parser.add_argument("--classes", type=int, default=10)
     parser.add_argument("--unroll", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--eager", action="store_true", help="do not compile ours")

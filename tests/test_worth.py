@@ -47,7 +47,11 @@ def test_agreement_counts_the_set_once_and_says_when_real_images_did_as_well():
     assert figures["full"] == pytest.approx([1, 0, 30, 1])
     text = tables.as_markdown({"rows": rows, "agreement": found})
     assert "| the distilled set | 0.50 | 3.0 | 830 s | 800 s | 300 s | after 9 trials |" in text and "| never |" in text
-    assert text.count("did not help") == 1 and "ranking by a short run on all real images was as good" in text
+    assert text.count("did not help") == 1 and "ranking by all real images at equal views was as good" in text
+    assert "the best is train.lr=1." in text and "noise" not in text
+    for row in rows:
+        row["baselines"]["converged"]["std"] = 4.1
+    assert "may be noise" in tables.as_markdown({"rows": rows, "agreement": found})
 
 
 @pytest.mark.parametrize(("share", "ipc"), [(0.5, 1), (0.9, 10), (0.95, 50), (0.99, None)])
@@ -112,7 +116,12 @@ def test_fkd_labels_all_the_training_photos_and_no_held_out_one(cli, refused, da
     assert "needs real images" in refused("run", "--config", "fkd", "--run-dir", "other")
 
 
-@pytest.mark.parametrize("ceiling", [70, 80])
-def test_a_ceiling_under_the_set_is_doubted(ceiling):
-    rows = [student(75, "set") | {"settings": {"recover.ipc": 1}, "baselines": {"converged": student(ceiling, "real")}}]
-    assert ("raise --full-epochs" in worth.target_notes(rows, worth.target(rows, 0.9))[0]) == (ceiling < 75)
+@pytest.mark.parametrize(
+    ("ceiling", "random", "labels", "doubts"),
+    [(80, 71, "hard", []), (70, 50, "hard", ["--full-epochs"]), (80, 72, "stored", ["enough too", "a teacher"])],
+)
+def test_the_target_says_what_would_mislead(ceiling, random, labels, doubts):
+    baselines = {"converged": student(ceiling, "real"), "random": student(random, "random")}
+    rows = [student(75, "set", labels=labels) | {"settings": {"recover.ipc": 1}, "baselines": baselines}]
+    (note,) = worth.target_notes(rows, worth.target(rows, 0.9))
+    assert [doubt for doubt in ("--full-epochs", "enough too", "a teacher") if doubt in note] == doubts

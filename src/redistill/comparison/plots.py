@@ -40,7 +40,7 @@ def curve(rows: list[Row], share: float) -> Figure:
             axes.plot(counts, random, "x:", color=colour, alpha=0.6, label="random real images")
         ceiling = own[0]["baselines"]["converged"]["mean"]
         axes.axhline(ceiling, color=colour, linewidth=1, label="all real images")
-        axes.axhline(share * ceiling, color=colour, linewidth=1, linestyle="--", label=f"{100 * share:g} % of that")
+        axes.axhline(share * ceiling, color=colour, linewidth=1, linestyle="--", label=f"{100 * share:g} % of all")
     counts = sorted({row["settings"][worth.IPC] for row in rows})
     axes.set(xscale="log", xlabel="images per class", ylabel="top-1 (%)")
     axes.set_xticks(counts, map(str, counts))

@@ -151,7 +151,7 @@ def as_markdown(results: dict[str, Any], columns: str | None = None) -> str:
     parts = [drawn(_by_columns(rows, columns))] if columns else []
     parts += [drawn(_by_rows(rows)), *map(escaped, _notes(rows))]
     if agreement := results.get("agreement"):
-        parts += [drawn(worth.agreement_table(agreement)), *map(escaped, worth.agreement_notes(agreement))]
+        parts += [drawn(worth.agreement_table(agreement)), *map(escaped, worth.agreement_notes(rows, agreement))]
     if target := results.get("target"):
         parts += map(escaped, worth.target_notes(rows, target))
     return "\n\n".join(parts) + "\n"
@@ -164,6 +164,8 @@ def _notes(rows: list[Row]) -> list[str]:
         "counted once, as the shared time of the first."
     ]
     for row in rows:
+        if row.get("hard_label_recovery"):
+            notes.append("Hard-label recovery is what the set loses against all real images, so lower is better.")
         if row.get("scored_on_overlap"):
             notes.append("(overlap): some validation images were trained on, so the score is too high.")
         if scored := row.get("scored_classes"):

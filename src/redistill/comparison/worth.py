@@ -5,13 +5,13 @@ Two jobs: ranking a student's settings cheaply (`agreement`), and finding how fe
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from redistill.comparison.figures import Row, grouped, title_of
 
 IPC = "recover.ipc"
-_PROXIES = {"distilled": "the distilled set", "random": "random real images", "full": "a short run on all real images"}
+_PROXIES = {"distilled": "the distilled set", "random": "random real images", "full": "all real images at equal views"}
 
 
 def spearman(ones: Sequence[float], others: Sequence[float]) -> float | None:
@@ -98,12 +98,18 @@ def agreement_table(found: dict[str, Row]) -> list[list[str]]:
     return table
 
 
-def agreement_notes(found: dict[str, Row]) -> list[str]:
+def agreement_notes(rows: list[Row], found: dict[str, Row]) -> list[str]:
     notes = [
         "Each ranking is compared with that of training in full on all real images. Regret is the top-1 that is lost "
         "by choosing the setting that ranks first. Time is one seed of every setting, and making the images and "
-        "labels once, with any teacher."
+        "labels once, with any teacher. A trial is one setting with one seed."
     ]
+    best = max(_with_converged(rows), key=lambda row: row["baselines"]["converged"]["mean"])
+    notes.append(f"Trained in full, the best is {title_of(best['settings'])}.")
+    ceilings = [row["baselines"]["converged"] for row in _with_converged(rows)]
+    means, spread = [one["mean"] for one in ceilings], statistics.fmean(one["std"] or 0 for one in ceilings)
+    if max(means) - min(means) < 2 * spread:
+        notes[-1] += " But the settings lie within two standard deviations there, so these rankings may be noise."
     for proxy in ("random", "full"):
         ours, theirs = found.get("distilled"), found.get(proxy)
         if not ours or not theirs or theirs["spearman"] is None:
@@ -132,16 +138,26 @@ def target(rows: list[Row], share: float) -> Row:
 def target_notes(rows: list[Row], found: Row) -> list[str]:
     notes = []
     for (settings, curve), one in zip(curves(rows), found["curves"], strict=True):
-        best = max(curve, key=lambda row: row["mean"])
-        row = next((row for row in curve if row["settings"][IPC] == one["ipc"]), best)
-        goal = f"keeps {100 * found['share']:g} % of the top-1 of all real images"
-        scores = f"{row['mean']:.1f} against {row['baselines']['converged']['mean']:.1f}"
-        answer = f"{IPC}={one['ipc']} is the smallest that {goal}: {scores}."
-        if one["ipc"] is None:
-            answer = f"No {IPC} that was tried {goal}. The best, {row['settings'][IPC]}, scores {scores}."
-        if best["mean"] > best["baselines"]["converged"]["mean"]:
-            answer += (
-                " A set beats all the real images here, so their student may be short of training: raise --full-epochs."
-            )
+        answer = " ".join(_answer(curve, one["ipc"], found["share"]))
         notes.append(f"With {title_of(settings)}: {answer}" if settings else answer)
     return notes
+
+
+def _answer(curve: list[Row], ipc: int | None, share: float) -> Iterator[str]:
+    best = max(curve, key=lambda row: row["mean"])
+    row = next((row for row in curve if row["settings"][IPC] == ipc), best)
+    ceiling, random = row["baselines"]["converged"]["mean"], row["baselines"].get("random")
+    goal, scores = (
+        f"keeps {100 * share:g} % of the top-1 of all real images",
+        f"{row['mean']:.1f} against {ceiling:.1f}",
+    )
+    if ipc is None:
+        yield f"No {IPC} that was tried {goal}. The best, {row['settings'][IPC]}, scores {scores}."
+        return
+    yield f"{IPC}={ipc} is the smallest tried that {goal}: {scores}."
+    if random and random["mean"] >= share * ceiling:
+        yield f"As many random real images are enough too, with {random['mean']:.1f}."
+    if row["labels"] != "hard":
+        yield "Soft labels carry what a teacher learnt from all the images, so collecting only so few would not do."
+    if best["mean"] > ceiling:
+        yield "A set beats all the real images here, so their student may be short of training: raise --full-epochs."
