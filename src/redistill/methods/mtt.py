@@ -37,6 +37,15 @@ def _slope_along(
     return _slope(views, weights, targets, network) @ direction
 
 
+def _draws(network: nn.Module, images: torch.Tensor) -> bool:
+    """Whether a pass takes random numbers, as dropout does."""
+    torch.manual_seed(0)
+    first = torch.rand(4, device=images.device)
+    torch.manual_seed(0)
+    network(images)
+    return not first.equal(torch.rand(4, device=images.device))
+
+
 @register_algorithm("mtt", experts=True, whole_set=True, teacher=False, student_passes=(330, 0))
 class TrajectoryMatching(nn.Module):
     """θ₀ is one of the first `starts` snapshots. `batch_size`: of the student's steps; by default all the images."""
@@ -71,9 +80,8 @@ class TrajectoryMatching(nn.Module):
         rates = [{"params": [self.images], "lr": lr}, {"params": [self.student_lr], "lr": lr_of_student_lr}]
         self.optimizer = torch.optim.SGD(rates, momentum=0.5)
 
-        network = group.network().train()
-        has_dropout = not network(start[[0, -1]]).equal(network(start[[0, -1]]))
-        sizes = [] if has_dropout else [min(self.batch_size, len(start))]  # Two compiled graphs would not draw alike.
+        # Two compiled graphs would not draw alike.
+        sizes = [] if _draws(group.network().train(), start[[0, -1]]) else [min(self.batch_size, len(start))]
         self.slope = group.compiled(_slope, *sizes)
         self.passed_back = group.compiled(torch.func.grad(_slope_along, argnums=(0, 1)), *sizes)
 
