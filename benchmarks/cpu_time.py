@@ -32,6 +32,7 @@ class Method(NamedTuple):
     cuts: dict
 
 
+START = {"recover.optimise": False, "teacher.model": "none", "train.lr": 0.01}
 MTT_CUTS = {"experts.runs": 1, "experts.epochs": 6, "experts.snapshots": 7, "recover.options.unroll": 20}
 METHODS = {
     "best": Method("cifar10-idc", {2000: 3, 200: 1}, {}),
@@ -59,7 +60,7 @@ def measure(name: str, data: Path, out: Path) -> None:
         file.write_text(json.dumps(found))
     for steps, students in method.students.items():
         folder = out / name / str(steps)
-        settings = fixed | ({"recover.iterations": steps} if steps else {"recover.optimise": False, "train.lr": 0.01})
+        settings = fixed | ({"recover.iterations": steps} if steps else START)
         if str(steps) not in found["points"]:
             minutes = cpu_minutes(method.recipe, folder, settings, "recover") + found["experts"] * bool(steps)
             found["points"][str(steps)] = {"minutes": minutes, "top1": []}
@@ -80,9 +81,8 @@ def draw(out: Path) -> None:
         points = dict(sorted((int(steps), point) for steps, point in points.items() if point["top1"]))
         for steps, point in points.items():
             print(f"| `{name}` | {steps} | {point['minutes']:.1f} | {', '.join(f'{x:.1f}' for x in point['top1'])} |")
-        minutes, scores = zip(
-            *((one["minutes"], statistics.fmean(one["top1"])) for one in points.values()), strict=True
-        )
+        minutes = [point["minutes"] for point in points.values()]
+        scores = [statistics.fmean(point["top1"]) for point in points.values()]
         is_tiled = name in ("best", "dance")
         axes.plot(minutes, scores, "o-" if is_tiled else "s--", label=f"{name}, in tiles" if is_tiled else name)
     axes.set(xlabel="CPU minutes to make the images, with any expert", ylabel="top-1 (%)")
