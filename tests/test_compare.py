@@ -142,7 +142,7 @@ def test_one_command_ranks_settings_and_finds_how_few_images_will_do(cli, compar
     assert (of_two["settings"], of_two["spearman"], of_two["regret"]) == ({"recover.ipc": 2}, pytest.approx(1), 0)
     assert [curve["settings"] for curve in found["target"]["curves"]] == [{"train.lr": 1e-9}, {"train.lr": 0.3}]
     assert (
-        "| the distilled set, recover.ipc=2 | 1.00 | 0.0 |" in printed and "is the smallest that keeps 90 %" in printed
+        "| the distilled set, recover.ipc=2 | 1.00 | 0.0 |" in printed and "smallest tried that keeps 90 %" in printed
     )
     assert f"| 0.3 | **{found['rows'][2]['mean']:.1f}** |" in printed
 

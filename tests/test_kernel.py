@@ -155,7 +155,8 @@ def test_a_kernel_that_fails_its_check_gives_way_in_one_line(device, source, unc
     if fault == "no Triton":
         monkeypatch.setattr(fused, "load_kernel", lambda: importlib.import_module("no_triton"))
     else:
-        monkeypatch.setattr(Plan, "partner_region", lambda plan, side: (0, 0, 0, 0, 0.0))
+        render = fused.render_fused
+        monkeypatch.setattr(fused, "render_fused", lambda images, plan, *rest: render(images, plan.unmixed(), *rest))
     for _ in range(2):
         assert a_ranks_batch(source, device, 10**6).fetch.crops
     (line,) = capsys.readouterr().out.splitlines()
