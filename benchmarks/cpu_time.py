@@ -35,7 +35,7 @@ class Method(NamedTuple):
 START = {"recover.optimise": False, "teacher.model": "none", "train.lr": 0.01}
 MTT_CUTS = {"experts.runs": 1, "experts.epochs": 6, "experts.snapshots": 7, "recover.options.unroll": 20}
 METHODS = {
-    "best": Method("cifar10-idc", {2000: 3, 200: 3}, {}),
+    "best": Method("cifar10-idc", {2000: 3, 200: 1}, {}),
     "dance": Method("cifar10-dance", {900: 1}, {"experts.runs": 1, "experts.epochs": 6, "relabel.epochs": 1000}),
     "mtt": Method("cifar10-mtt", {120: 1, 0: 1}, MTT_CUTS),
     "dm": Method("cifar10-dm", {1000: 1, 0: 1}, {}),
@@ -90,7 +90,7 @@ def draw(out: Path) -> None:
     axes.set(xlabel="CPU minutes to make the images, with any expert", ylabel="top-1 (%)")
     axes.set_title("CIFAR-10, 10 images a class. The papers' methods are cut far short.", loc="left", fontsize=10)
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.legend()
     figure.savefig(out / "cpu_time.png", dpi=100)
 
 
