@@ -293,7 +293,8 @@ class Group:
             return self.teacher.from_features(self.context.stored_features(images).to(self.device))
         batches: Iterable[torch.Tensor]
         if declared_needs(self.settings)[-1].student and self.student_size == self.view_size:
-            batches = real.kept(images, self.view_size).split(self.settings.batch_size)  # The algorithm reads them too.
+            rows = self.settings.batch_size  # They are kept, since the algorithm reads them too.
+            batches = (real.kept(images[at : at + rows], self.view_size) for at in range(0, len(images), rows))
         else:
             batches = real.in_batches(real.centres(images), self.view_size, self.settings.batch_size)
         return Embedding.joined([self.teacher(batch) for batch in batches])

@@ -92,9 +92,8 @@ def shield_worker(worker_id: int) -> None:
     Ctrl-C and torchrun signal a whole process group, and systemd and Slurm signal every process of the job.
     """
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER and os.access("/tmp", os.W_OK):
-        tempfile.tempdir = (
-            "/tmp"  # A worker hands its batches over by a socket there. With no socket, the loader hangs.
-        )
+        # A worker hands its batches over by a socket there. With no socket, the loader hangs.
+        tempfile.tempdir = "/tmp"
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     for number in _SIGNALS:
