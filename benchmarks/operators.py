@@ -115,7 +115,7 @@ def as_on_a_gpu() -> Iterator[KernelStandIn]:
         "batches.fused.to_device": pinned_and_copied,
         "batches.views.uses_kernel": lambda device, channels: True,
         "batches.render._PIXELS_A_CALL": {},
-        "methods.context.speed_up_stem": lambda model: None,
+        "methods.context.use_cpu_layers": lambda model: None,
         "models.frozen._PIXELS_A_CALL": {"cpu": 1024 * 224 * 224},
     }
     with ExitStack() as stack:

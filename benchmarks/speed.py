@@ -34,7 +34,7 @@ STAGES = ("recover", "relabel", "train", "replay")
 IMAGENET_JOBS = {"recover": (2.9e17, 400_000), "relabel": (1.1e16, 3000), "train": (3.3e16, 3000)}
 CIFAR_JOBS = {"recover": (2.0e13, 1000), "relabel": (3.1e12, 1500), "train": (9.2e12, 1500)}
 CASES = {
-    "cpu": [Case("resnet18", 224, 1000, 16, 16, 1, IMAGENET_JOBS), Case("conv3", 32, 10, 100, 100, 2, CIFAR_JOBS)],
+    "cpu": [Case("resnet18", 224, 1000, 16, 16, 1, IMAGENET_JOBS), Case("conv3", 32, 10, 100, 100, 14, CIFAR_JOBS)],
     "cuda": [Case("resnet18", 224, 1000, 100, 256, 8, IMAGENET_JOBS), Case("conv3", 32, 10, 100, 100, 50, CIFAR_JOBS)],
 }
 TITLES = [

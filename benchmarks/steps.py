@@ -27,10 +27,10 @@ from redistill.labels.writing import LabelWriter
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
 from redistill.methods.grouping import GroupKey
+from redistill.models.cpu_layers import use_cpu_layers
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import example_for, frozen, place
 from redistill.models.registry import build_model
-from redistill.models.stem import speed_up_stem
 from redistill.models.whitening import Space
 from redistill.planning.planner import Planner
 from redistill.recipe import schema
@@ -57,7 +57,7 @@ class Case:
     rows: int
     """Of a batch in the other stages."""
     steps: int
-    """In one timed run."""
+    """In one timed run. On a CPU, small batches are made in bursts, and a run must hold whole ones: 7 for Conv3."""
     jobs: dict[str, tuple[float, int]]
     """The FLOPs and steps of each stage in the shipped recipe, from which `compile: auto` decides."""
 
@@ -161,7 +161,7 @@ class Bench:
         group = Group(GroupKey(tuple(number % 10 for number in range(rows)), range(1)), context)
         alone = self.folded()
         if self.device.type == "cpu":
-            speed_up_stem(alone)
+            use_cpu_layers(alone)
         x = self.ready(rows).requires_grad_()
         return {
             **self.baselines(lambda **more: baseline.recover(self.network(), rows, side, self.device, **more)),

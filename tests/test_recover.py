@@ -33,9 +33,9 @@ from redistill.methods.grouping import GroupKey, make_groups
 from redistill.methods.parts import Objective, starting_images
 from redistill.methods.sre2l import class_moments, standardised_distance
 from redistill.methods.starts import patches, select_patches
+from redistill.models.cpu_layers import use_cpu_layers
 from redistill.models.registry import build_model
 from redistill.models.statistics import Moments, Observed
-from redistill.models.stem import speed_up_stem
 from redistill.recipe.loading import load_recipe
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Recover
@@ -98,13 +98,26 @@ def test_the_compiled_loss_matches_too(capsys):
     assert "uncompiled" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("kernel", "side"), [(1, 6), (3, 7), (3, 8), (5, 9), (7, 15), (7, 16)])
-def test_the_faster_stem_has_the_convolutions_gradient(kernel, side):
-    plain = nn.Sequential(nn.Conv2d(3, 4, kernel, 2, kernel // 2)).requires_grad_(False)
-    fast, x = copy.deepcopy(plain), torch.randn(2, 3, side, side + 1, requires_grad=True)
-    speed_up_stem(fast)
-    assert not isinstance(fast[0], nn.Conv2d)
-    torch.testing.assert_close(*(torch.autograd.grad(model(x).sin().sum(), x) for model in (fast, plain)))
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kernel", [1, 3, 7])
+@pytest.mark.parametrize("sides", [(8, 12), (7, 8), (8, 9), (15, 15)])
+def test_the_faster_layers_have_the_plain_ones_first_and_second_gradients(kernel, stride, sides):
+    plain = nn.Sequential(nn.Conv2d(3, 4, kernel, stride, kernel // 2), nn.AvgPool2d(2)).eval().requires_grad_(False)
+    fast, x = copy.deepcopy(plain), torch.randn(2, 3, *sides, requires_grad=True)
+    use_cpu_layers(fast)
+    assert not any(isinstance(layer, nn.Conv2d | nn.AvgPool2d) for layer in fast)
+
+    def gradients(model):
+        first = torch.func.grad(lambda images: model(images).sin().sum())(x)
+        return first, torch.autograd.grad(first.square().sum(), x)
+
+    torch.testing.assert_close(gradients(fast), gradients(plain))
+
+
+def test_a_pool_with_other_settings_is_kept():
+    model = nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.AvgPool2d(2, divisor_override=1), nn.AvgPool2d(2, 1))
+    use_cpu_layers(model)
+    assert all(isinstance(layer, nn.AvgPool2d) for layer in model)
 
 
 def test_statistics_accumulate_in_fp32_under_bf16():

@@ -143,9 +143,9 @@ def _weights(plan: Plan, chosen: slice, axis: int, size: int, view_size: int, de
     """float32 [views, view_size, size]: the share that each of an axis's `size` pixels has in each of the view's."""
     start, length, flips = plan.boxes[chosen, axis], plan.boxes[chosen, 2 + axis], plan.flips[chosen] & (axis == 1)
     if max(size, view_size) <= _SMALL_SIZE and length.max() <= size and np.abs(start).max() <= size:
-        windows = _filter_table(size, view_size, device).unfold(3, size, 1)
-        flip, long, shift = to_device(np.stack([flips, length - 1, size - start]), device)
-        weights = windows[flip, long, :, shift]
+        windows = _filter_table(size, view_size, device).unfold(0, size, 1).mT
+        firsts = np.ravel_multi_index((flips, length - 1, size - start), (2, size, 3 * size))
+        weights = windows.index_select(0, to_device(firsts, device)).mT
     else:
         starts, lengths, flipped = to_device(np.stack([start, length, flips]), device)
         weights = _filter(starts, lengths, flipped, size, view_size)
@@ -172,10 +172,10 @@ def _filter(start: torch.Tensor, length: torch.Tensor, flips: torch.Tensor, size
 
 @lru_cache(maxsize=8)
 def _filter_table(size: int, view_size: int, device: torch.device) -> torch.Tensor:
-    """[flip, length - 1, view_size, 3 * size]: the filter of every box length, with room to slide it either way."""
+    """[flip · length · 3 size, view_size]: the filter of every box length, with room to slide it either way."""
     lengths = torch.arange(1, size + 1, device=device)
     plain = _filter(lengths * 0, lengths, lengths * 0, size, view_size)
-    return F.pad(torch.stack([plain, plain.flip(1)]), (size, size))
+    return F.pad(torch.stack([plain, plain.flip(1)]), (size, size)).mT.reshape(-1, view_size)
 
 
 def _tile_order(tiles: np.ndarray, size: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from redistill.fetcher import BatchKey, KeyedBatches, as_is
 from redistill.runtime.context import Runtime
 from redistill.runtime.signals import shield_worker
 
+_BYTES_A_BURST = 1 << 23
 _TIMED_BATCHES = 3  # The first also reads a shard, or shuffles an epoch.
 _HANDOVER_SECONDS = 0.001  # Taking a batch from a worker costs the main process about as much.
 _VIEWS_A_SECOND = 35_000  # Roughly what an H100 takes through ResNet-18.
@@ -73,4 +74,11 @@ def stream(views: Views, keys: Iterable[BatchKey], runtime: Runtime) -> Generato
     if (first := next(keys, None)) is not None:
         options: dict[str, Any] = {"device": runtime.device, "num_workers": workers, "worker_init_fn": shield_worker}
         loader = keyed_loader(KeyedBatches(views.fetch).__getitem__, chain([first], keys), **options)
-        yield from map(views.finish, raising(loader))
+        batches = map(views.finish, raising(loader))
+        yield from _in_bursts(batches) if runtime.device.type == "cpu" and not workers else batches
+
+
+def _in_bursts(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Small batches are made several in a row, since each pass of a network evicts their code from the CPU's caches."""
+    for first in batches:
+        yield from [first, *islice(batches, _BYTES_A_BURST // first.images.nbytes)]

@@ -12,13 +12,13 @@ from redistill.methods.registry import Needs, register_canvas
 class Pixels(nn.Module):
     def __init__(self, start: torch.Tensor) -> None:
         super().__init__()
-        self.images = nn.Parameter(start.clone(memory_format=torch.channels_last))
+        self.images = nn.Parameter(start.clone(memory_format=torch.contiguous_format))
 
     def forward(self) -> torch.Tensor:
         return self.images
 
     def clamp_(self, black: torch.Tensor, white: torch.Tensor) -> None:
-        self.images.clamp_(black, white)
+        self.images.clamp_min_(black).clamp_max_(white)  # On a CPU, one `clamp_` by tensors is several times slower.
 
 
 @register_canvas("levels", needs=lambda settings, image_size: Needs(teacher=False, keys=("levels",)))

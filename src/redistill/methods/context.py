@@ -13,12 +13,12 @@ from redistill.errors import RedistillError
 from redistill.methods.mosaics import Mosaic
 from redistill.methods.real_images import RealImages
 from redistill.models.convnets import convnet
+from redistill.models.cpu_layers import use_cpu_layers
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding, Labeller, example_for, frozen, place
 from redistill.models.info import Preprocessing, State
 from redistill.models.registry import takes_size
 from redistill.models.statistics import Moments, Observed
-from redistill.models.stem import speed_up_stem
 from redistill.models.whitening import Space
 from redistill.recipe.schema import Recover, Student
 from redistill.runtime.compiling import Compiled
@@ -86,7 +86,7 @@ class RecoverTeacher:
 
     def _make_fast(self, network: Observed | Embedder) -> None:
         if self._runtime.device.type == "cpu":
-            speed_up_stem(network.model)
+            use_cpu_layers(network.model)
         place(network, self._runtime.device)
 
 

@@ -39,9 +39,8 @@ class _Shared(NamedTuple):
     def sliced(self, images: torch.Tensor, size: int) -> torch.Tensor:
         """The same as those matrices give. For large images, a CPU does this in less than half the time."""
         top, left, height, width = self.box
-        images = resized(images[:, :, top : top + height, left : left + width], size)
-        images = images.flip(3) if self.flip else images
-        return images.permute(0, 2, 3, 1).roll(self.shifts, (1, 2)).permute(0, 3, 1, 2)
+        crop = images[:, :, top : top + height, left : left + width]
+        return resized(crop.flip(3) if self.flip else crop, size).roll(self.shifts, (2, 3))
 
 
 class ViewDraws(NamedTuple):

@@ -36,6 +36,16 @@ class Checkpoint(NamedTuple):
                 _load_optimizer_of_format_2(part, saved)
             elif self.scaler:
                 part.load_state_dict(self.scaler)
+            if isinstance(part, torch.optim.Optimizer):
+                _lay_out_as_parameters(part)
+
+
+def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimiser walks memory in order, so its state needs the layout of its parameter."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.ndim > 1 and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _of_format_2(tensors: dict[str, torch.Tensor], algorithm: nn.Module) -> dict[str, torch.Tensor]:
@@ -55,11 +65,8 @@ def _load_optimizer_of_format_2(optimizer: torch.optim.Optimizer, saved: dict[st
     state: dict[int, dict[str, torch.Tensor]] = {}
     for key, value in saved.items():
         number, name = key.split("/")
-        if int(number) >= len(parameters):  # The labels of a loss that is now made only once.
-            continue
-        # A fused optimiser walks memory in order, so its state needs the layout of its parameter.
-        laid_out = torch.empty_like(parameters[int(number)]).copy_(value) if name != "step" else value
-        state.setdefault(int(number), {})[name] = laid_out
+        if int(number) < len(parameters):  # Any others are the labels of a loss that is now made only once.
+            state.setdefault(int(number), {})[name] = value
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
