@@ -2,14 +2,18 @@
 
 python benchmarks/best.py [--precision fp32]    Run it on a quiet machine.
 
-The bank is full. A time is the mean of three steps, of which one is the student's turn. The operators are counted
-with the images in one part, as on a GPU.
+A time is the mean of three steps, of which one is the student's turn, once the bank is full. The operators are counted
+as on a GPU, with each copy from the host. Their mean is over a whole run, in which the bank is filled and a new student
+is made.
 """
 
 import argparse
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -22,7 +26,7 @@ limit_spinning()  # As the commands do, before torch is imported.
 import numpy as np
 import torch
 from baseline import MEAN, STD, Step
-from operators import counted
+from operators import Counter, pinned_and_copied
 
 from redistill.methods.context import RecoverContext
 from redistill.methods.group import Group
@@ -41,53 +45,82 @@ CONVNET, CONV3 = (
     Student(model="convnet", augmentation="none", image_size=48),
     Student(model="conv3_in", augmentation="idc"),
 )
+STEPS = 45  # One student's life.
 CASES = [(CONVNET, 64, 10), (CONV3, 32, 10), (CONV3, 32, 1)]
+Pass = tuple[torch.nn.Module, bool, torch.Tensor]
+"""A network, whether it learns, and its images."""
 
 
 def stage_of(student: Student, size: int, ipc: int, runtime: Runtime) -> Stage:
     space, classes = Space(Preprocessing(image_size=size, mean=MEAN, std=STD), runtime.device), list(range(10))
     pixels = np.random.default_rng(0).integers(0, 256, (500, size, size, 3), np.uint8)
     real = RealImages(ArraySource("noise", [*map(str, classes)], pixels, np.arange(500) % 10), classes, space, 0)
-    settings = Recover(**METHODS["best"] | {"start": "real", "ipc": ipc, "iterations": 6})
+    settings = Recover(**METHODS["best"] | {"start": "real", "ipc": ipc, "iterations": STEPS})
     group = Group(
         GroupKey(tuple(classes), range(ipc)), RecoverContext(settings, 0, [], space, 10, real, 0, runtime, student)
     )
-    group.context.experts = [[group.network().state_dict()] * 2]
-    stage = Stage(group)
-    for number in range(3):
-        stage.step(number)
-    return stage
+    group.context.experts = [[group.network().state_dict()] * 3]
+    return Stage(group)
 
 
-def with_floor(stage: Stage, numbers: list[int]) -> tuple[Step, Step]:
-    """Those steps, and only their passes through the networks."""
+@contextmanager
+def noting_passes(stage: Stage) -> Iterator[list[Pass]]:
     passes = []
 
-    def steps() -> None:
-        for number in numbers:
+    def note(network: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        learns = any(parameter.requires_grad for parameter in network.parameters())
+        passes.append((network, learns, inputs[0].detach().requires_grad_(inputs[0].requires_grad)))
+
+    with ExitStack() as hooks:
+        for network in (*stage.algorithm.snapshots, stage.algorithm.student):
+            hooks.enter_context(network.register_forward_pre_hook(note))
+        yield passes
+
+
+def floor(passes: list[Pass], of_logits: torch.Tensor) -> None:
+    """Those passes alone. `of_logits` stands in for the gradient that a loss would give."""
+    for network, learns, images in passes:
+        logits = network.train(learns).requires_grad_(learns)(images).logits
+        if logits.requires_grad:
+            torch.autograd.grad(logits, [*network.parameters()] if learns else images, of_logits[: len(logits)])
+
+
+def operators_outside(new_stage: Callable[[], Stage], device: torch.device) -> list[int]:
+    """The mean of a run's steps, and then its last two: an expert's, and a student's turn."""
+    of_logits = torch.randn(1024, 10, device=device)
+    as_on_a_gpu = {"methods.group._CPU_ACTIVATIONS_A_PART": 2**40, "training.muon.PADDING_DEVICES": ("cpu", "cuda")}
+    if device.type == "cpu":
+        as_on_a_gpu["training.augmentations.to_device"] = pinned_and_copied
+    counts = []
+    with ExitStack() as stack:
+        for name, value in as_on_a_gpu.items():
+            stack.enter_context(patch(f"redistill.{name}", value))
+        stage = new_stage()
+        for number in range(STEPS):
+            with noting_passes(stage) as passes, Counter() as ours:
+                stage.step(number)
+            with Counter() as networks:
+                floor(passes, of_logits)
+            counts.append(ours.operators - networks.operators)
+    return [round(statistics.mean(counts)), *counts[-2:]]
+
+
+def timed(stage: Stage, rounds: int) -> list[str]:
+    device = stage.group.device
+    of_logits = torch.randn(1024, 10, device=device)
+    for number in range(STEPS // 3):  # They fill the bank.
+        stage.step(number)
+
+    def last_three_steps() -> None:
+        for number in range(STEPS - 3, STEPS):
             stage.step(number)
 
-    def note(network: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        passes.append((network, network.training, inputs[0].detach().clone().requires_grad_(inputs[0].requires_grad)))
-
-    hooks = [net.register_forward_pre_hook(note) for net in (*stage.algorithm.snapshots, stage.algorithm.student)]
-    steps()
-    for hook in hooks:
-        hook.remove()
-
-    def floor() -> None:
-        for network, learns, images in passes:
-            logits = network.train(learns).requires_grad_(learns)(images).logits
-            if logits.requires_grad:
-                torch.autograd.grad(logits.sum(), [*network.parameters()] if learns else images)
-
-    return steps, floor
-
-
-def operators_outside(stage: Stage, number: int) -> int:
-    with patch("redistill.methods.group._CPU_PIXELS_A_PART", 2**30):
-        ours, floor = (counted("", way)["operators"] for way in with_floor(stage, [number]))
-    return ours - floor
+    with noting_passes(stage) as passes:
+        last_three_steps()
+    ways = last_three_steps, partial(floor, passes, of_logits)
+    times = [[milliseconds(way, device) for way in ways] for _ in range(rounds)]
+    ours, least = map(statistics.median, zip(*times, strict=True))
+    return [f"{ours:.0f}", f"{least:.0f}", f"{ours / least:.2f}"]
 
 
 def milliseconds(three_steps: Step, device: torch.device) -> float:
@@ -105,16 +138,13 @@ def main() -> None:
     arguments = parser.parse_args()
     runtime = Runtime.start(RuntimeSettings(precision=arguments.precision))
     print(f"{hardware.describe(runtime.device)}, {torch.get_num_threads()} threads, {runtime.precision}\n")
-    print("| student | IPC | ms a step | floor | ours ÷ floor | other operators, expert's step | student's turn |")
-    print("|---" * 7 + "|")
+    print("| student | IPC | ms a step | floor | ours ÷ floor | other operators | expert's step | student's turn |")
+    print("|---" * 8 + "|")
     for student, size, ipc in CASES:
         with runtime.tuned():
-            stage = stage_of(student, size, ipc, runtime)
-            ways = with_floor(stage, [3, 4, 5])
-            times = [[milliseconds(way, runtime.device) for way in ways] for _ in range(arguments.rounds)]
-            operators = [operators_outside(stage, number) for number in (3, 5)]
-        ms, least = map(statistics.median, zip(*times, strict=True))
-        cells = student.model, ipc, f"{ms:.0f}", f"{least:.0f}", f"{ms / least:.2f}", *operators
+            new_stage = partial(stage_of, student, size, ipc, runtime)
+            times, counts = timed(new_stage(), arguments.rounds), operators_outside(new_stage, runtime.device)
+            cells = student.model, ipc, *times, *counts
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

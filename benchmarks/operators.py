@@ -104,11 +104,12 @@ class KernelStandIn:
         return int(boxes.sum() + partners) + table.nbytes + views.nbytes
 
 
+def pinned_and_copied(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(values).clone().clone()
+
+
 @contextmanager
 def as_on_a_gpu() -> Iterator[KernelStandIn]:
-    def pinned_and_copied(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-        return torch.as_tensor(values).clone().clone()
-
     kernel = KernelStandIn()
     choices = {
         "batches.fused.load_kernel": lambda: kernel,

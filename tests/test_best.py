@@ -26,14 +26,19 @@ from test_plugins import registries_as_they_were  # noqa: F401 (a fixture)
 
 import redistill
 from redistill.batches import crops
+from redistill.methods.best import rivals_of
+from redistill.methods.real_images import RealImages
 from redistill.models.registry import build_model, try_model
+from redistill.models.whitening import Space
+from redistill.pipeline import execute
 from redistill.planning.planner import Planner
 from redistill.recipe.loading import load_recipe
 from redistill.recipe.presets import METHODS
 from redistill.recipe.schema import Recover, Student
 from redistill.runtime.metrics import Monitor
+from redistill.sources.folder import FolderSource
 from redistill.stages.recover import Recover as Stage
-from redistill.training.augmentations import Augment, Draws
+from redistill.training.augmentations import Request, crop
 
 BEST = {"recover.method": "best", "train.labels": "hard", "experts.epochs": 4, "experts.batch_size": 14}
 
@@ -94,12 +99,12 @@ def test_the_student_learns_the_images_and_their_rivals_and_is_replaced(tmp_path
 def test_the_augmentation_crop_is_a_resized_crop_and_a_flip():
     """Half of the area at an aspect of 1, at the right and the top, mirrored."""
     images, side = torch.randn(2, 3, 12, 12), 0.5**0.5
-    draws = Draws(torch.tensor([0, 0.5, 1, 0, 0]).view(5, 1, 1, 1, 1), 0, mirror=True, size=18)
+    change = crop(np.array([[0], [0.5], [1], [0], [0]]), Request(0, True, 12, 18, images.device))
     grid = F.affine_grid(torch.tensor([[[-side, 0, 1 - side], [0, side, side - 1]]] * 2), [2, 3, 18, 18], False)
     expected = F.grid_sample(
         F.interpolate(images, 18, mode="bilinear"), grid, padding_mode="border", align_corners=False
     )
-    torch.testing.assert_close(Augment("crop", {}, True).changed(images, draws), expected)
+    torch.testing.assert_close(change.made(images, 18), expected)
 
 
 def test_from_noise_its_images_teach_their_classes_with_no_teacher(config, tmp_path):
@@ -143,13 +148,44 @@ def test_images_for_a_teachers_labels_stay_whole_whatever_a_second_student_has(c
     assert audit.count("with best") == 1
 
 
-def test_the_start_and_the_steps_decode_each_real_image_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("start", ["coreset", "real"])
+@pytest.mark.parametrize(("classes", "rows"), [(3, 6), (3, 1), (12, 4)])
+def test_a_run_decodes_each_real_image_once(config, tmp_path, monkeypatch, start, classes, rows):
+    """The teacher, the student and the tiles each have a size of their own, and small groups have rivals."""
+    changes = BEST | {"data.train": make_images(tmp_path / "real", 8, [f"c{number:02}" for number in range(classes)])}
+    changes |= {"data.val": tmp_path / "real", "teacher.model": "none", "train.image_size": 12, "experts.epochs": 1}
+    changes |= {"recover.start": start, "recover.mosaic": 2, "recover.ipc": 2, "recover.batch_size": rows}
     decoded, decode = [], crops._decode
     monkeypatch.setattr(crops, "_decode", lambda *given: decoded.extend(given[-1][0][:, 0]) or decode(*given))
-    stage = stage_of(tmp_path, "convnet", (0, 1, 2), "none", options={"student_steps": 1})
-    for step in range(3):
-        stage.step(step)
-    assert sorted(decoded) == sorted([*range(15), *stage.group.chosen])  # Those are also cut at the size of a tile.
+    monkeypatch.setattr("redistill.engine.preview.SHARE_OF_THE_TIME", 0)
+    execute(load_recipe(config, "run", changes | {"recover.iterations": 1}), ["experts", "recover"])
+    assert sorted(decoded) == [*range(8 * classes)]
+
+
+@pytest.mark.parametrize("room", [0, 5 * 3 * 8 * 8, 10**6])
+def test_real_images_are_the_same_whatever_the_cache_holds_and_it_stays_within_its_room(tmp_path, room):
+    real = RealImages(FolderSource(make_images(tmp_path, 4)), [0, 1, 2], Space(PLAIN, torch.device("cpu")), 0, 0, room)
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        images, size = random.integers(12, size=3), int(random.choice([4, 8]))
+        torch.testing.assert_close(real.kept(images, size, {8}), real.cut(real.centres(images), size))
+        assert sum(one.nbytes for sizes in real._kept.values() for one in sizes.values()) <= room
+        if random.random() < 0.5:
+            real.end_group()
+    real.end_group()
+    real.end_group()
+    assert not real._kept and real._room == room
+
+
+def test_rivals_make_up_ten_classes_from_the_nearest_in_order():
+    assert rivals_of([3, 4], range(20)) == [*range(5, 13)]
+    assert rivals_of([17, 18], range(20)) == [19, *range(16, 9, -1)]
+    assert rivals_of([1], range(3)) == [2, 0] and rivals_of(range(12), range(20)) == []
+
+
+def test_a_part_holds_as_many_images_as_their_largest_activation_allows(tmp_path):
+    sizes = [stage_of(tmp_path, model, (0,), "none").group.part_size for model in ("conv3_in", "convnet")]
+    assert sizes == [2**22 // (128 * 16 * 16), 2**22 // (16 * 16 * 16)]
 
 
 @pytest.mark.parametrize(("model", "is_eager"), [("convnet", True), ("conv3_in", False)])

@@ -40,7 +40,8 @@ def graphs_for(function, calls, learnt=()):
         losses = [way(*arguments) for way in (compiled, function)]
         torch.testing.assert_close(*losses)
         if learnt:
-            torch.testing.assert_close(*(torch.autograd.grad(loss, learnt) for loss in losses))
+            ours, eager = (torch.cat([g.flatten() for g in torch.autograd.grad(loss, learnt)]) for loss in losses)
+            assert ours.dist(eager) < 5e-3 * eager.norm()  # Rounding can put a value on the other side of a ReLU.
     return len(graphs)
 
 
@@ -61,9 +62,9 @@ def test_sre2l(views):
     assert graphs_for(loss, calls, loop.learnt) == 1
 
 
-@pytest.mark.parametrize(("model", "augmentation", "graphs"), [("convnet", "none", 2), ("conv3_in", "idc", 3)])
+@pytest.mark.parametrize(("model", "augmentation", "graphs"), [("convnet", "none", 2), ("conv3_in", "idc", 2)])
 def test_best(tmp_path, model, augmentation, graphs):
-    """One for each of IDC's three changes. A snapshot's BatchNorm is folded, so there the student needs its own."""
+    """One for the snapshots, whose layers are made faster, and one for the student."""
     stage = stage_of(tmp_path, model, (0, 1, 2), augmentation, options={"student_steps": 1})
     best = stage.algorithm
     stage.step(0)
@@ -73,7 +74,7 @@ def test_best(tmp_path, model, augmentation, graphs):
         return sum(best.views_and_loss(stage.group.targets, network, draws, best.bank[0])[1:])
 
     networks = [*best.snapshots, best.student] * 3
-    calls = [(network, best.drawn(seed, 6)) for seed, network in enumerate(networks)]
+    calls = [(network, best.drawn(seed, stage.group.shape)) for seed, network in enumerate(networks)]
     assert graphs_for(loss, calls, list(best.canvas.parameters())) == graphs
 
 
@@ -128,7 +129,7 @@ def small(num_classes, dropout=0):
 def test_a_papers_method_compiles_once_for_all_its_networks(
     tmp_path, monkeypatch, graphs, method, dropout, options, count
 ):
-    monkeypatch.setattr("redistill.methods.group._CPU_PIXELS_A_PART", 2 * 16 * 16)
+    monkeypatch.setattr(Group, "part_size", 2)
     redistill.register_model("small")(lambda num_classes: small(num_classes, dropout))
     real, moves = make_images(tmp_path, 4), []
     for runtime in (cpu_runtime(), replace(cpu_runtime(), compile=True)):

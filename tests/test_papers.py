@@ -36,7 +36,7 @@ def begun(method, real, model="conv3_in", mosaic=1, runtime=None, **options):
     first = build_model(model, 3, 3, 16).state_dict()
     drift = {key: 0.01 * torch.randn(value.shape) for key, value in first.items() if value.is_floating_point()}
     group.context.experts = [[first | {key: first[key] + n * drift[key].abs() for key in drift} for n in range(3)]]
-    new = group.network
+    new, group.part_size = group.network, group.part_size  # The network that measures it is not handed out.
 
     def network():
         handed.append(build_model(model, 3, 3, 16))
@@ -64,7 +64,7 @@ def test_dm(real):
 
 
 def test_dsa_and_its_networks_training(real, monkeypatch):
-    monkeypatch.setattr("redistill.methods.group._CPU_PIXELS_A_PART", 3 * 16 * 16)
+    monkeypatch.setattr("redistill.methods.group.Group.part_size", 3)
     stage, start, photos, handed = begun("dsa", real, network_epochs=1)
     ours, network, loss = stage.step(0)["loss"], handed[-1], 0
     for c in range(3):

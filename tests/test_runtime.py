@@ -62,7 +62,7 @@ def test_a_first_step_that_overflows_leaves_no_trace(name):
     def weights_after(scales):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-        optimizer = make_optimizer(model, Train(optimizer=name, lr=0.1), torch.device("cpu"))
+        optimizer = make_optimizer(model, Train(optimizer=name, lr=0.1), cpu_runtime())
         scaler = torch.amp.GradScaler("cpu")
         for scale in scales:
             scaler.scale(model(torch.ones(3, 4)).sum() * scale).backward()

@@ -16,7 +16,8 @@ from redistill.recipe.schema import Train
 from redistill.store.checkpoints import load_checkpoint, save_checkpoint
 from redistill.training.learner import Learner
 from redistill.training.losses import student_loss
-from redistill.training.optimiser import learning_rate, make_optimizer, orthogonalised
+from redistill.training.muon import orthogonalised, steps_for
+from redistill.training.optimiser import learning_rate, make_optimizer
 
 
 @pytest.fixture
@@ -54,28 +55,42 @@ def test_schedules_match_their_formulas():
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
 def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.manual_seed(0)), full_matrices=False)
-    inner = left.T @ orthogonalised(left * torch.logspace(-5, -3, 6) @ right) @ right.T
+    inner = left.T @ orthogonalised((left * torch.logspace(-5, -3, 6) @ right)[None], torch.float32)[0] @ right.T
     torch.testing.assert_close(inner, inner.diag().diag(), rtol=0, atol=1e-3)
     assert inner.diag().min() > 0.65 and inner.diag().max() < 1.25
 
 
-def test_muon_matches_torchs_on_hidden_weights_and_adamw_on_the_rest():
-    ours = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Linear(8, 3))
+def test_padding_changes_no_matrixs_step():
+    matrices = [scale * torch.randn(shape) for scale, shape in [(1, (4, 30)), (1e-4, (12, 5)), (0, (3, 3))]]
+    alone = [steps_for([matrix], torch.float32)[0].flatten() for matrix in matrices]
+    torch.testing.assert_close([*steps_for(matrices, torch.float32)], alone)
+
+
+@pytest.mark.parametrize("padding_devices", [(), ("cpu",)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_matches_torchs_on_hidden_weights_and_adamw_on_the_rest(monkeypatch, padding_devices, precision, layout):
+    """Of the hidden matrices, two have one shape, one is tall, and one is too wide to be padded."""
+    monkeypatch.setattr("redistill.training.muon.PADDING_DEVICES", padding_devices)
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(*sizes) for sizes in [(3, 8, 3), (5, 20, 1), (3, 8, 3), (300, 4, 3)]]
+    ours = torch.nn.Sequential(*layers, torch.nn.Linear(8, 3)).to(memory_format=layout)
     start = [parameter.detach().clone() for parameter in ours.parameters()]
     plain = [torch.nn.Parameter(tensor.clone().flatten(1) if tensor.ndim > 1 else tensor.clone()) for tensor in start]
+    runtime = replace(cpu_runtime(), precision=precision)
     optimizers = [
-        make_optimizer(ours, Train(optimizer="muon", lr=0.1, weight_decay=0.5), torch.device("cpu")),
-        torch.optim.Muon(plain[:1], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW([{"params": plain[2:3], "weight_decay": 0.5}, {"params": plain[1::2]}], 0.1, weight_decay=0),
+        make_optimizer(ours, Train(optimizer="muon", lr=0.1, weight_decay=0.5), runtime),
+        torch.optim.Muon(plain[:8:2], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([{"params": plain[8:9], "weight_decay": 0.5}, {"params": plain[1::2]}], 0.1, weight_decay=0),
     ]
     for _ in range(3):
         for one, other in zip(ours.parameters(), plain, strict=True):
             one.grad = torch.randn_like(one)
-            other.grad = one.grad.clone().view_as(other)
+            other.grad = one.grad.clone().reshape_as(other)
         for optimizer in optimizers:
             optimizer.step()
     for one, other, first in zip(ours.parameters(), plain, start, strict=True):
-        assert (one - other.view_as(one)).norm() < 0.03 * (one - first).norm()  # torch's computes in bf16.
+        assert (one - other.view_as(one)).norm() < 0.06 * (one - first).norm()  # torch's computes in bf16.
 
 
 @pytest.mark.parametrize("accumulation", [1, 3, 9])
@@ -117,7 +132,7 @@ def test_norms_and_biases_decay_only_on_request():
     for decay_norms, expected in ((False, 1), (True, 1 - 0.1 * 0.5)):
         norm = torch.nn.BatchNorm1d(2)
         settings = Train(optimizer="sgd", lr=0.1, weight_decay=0.5, decay_norms=decay_norms)
-        optimizer = make_optimizer(norm, settings, torch.device("cpu"))
+        optimizer = make_optimizer(norm, settings, cpu_runtime())
         norm.weight.grad, norm.bias.grad = torch.zeros(2), torch.zeros(2)
         optimizer.step()
         assert norm.weight.tolist() == pytest.approx([expected] * 2)

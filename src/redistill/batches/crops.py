@@ -1,6 +1,6 @@
 """Chosen crops of real images, for recover: decoded in workers, ahead of the teacher, and rendered by the kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -23,21 +23,24 @@ from redistill.sources.source import Source
 _MOST_WHOLE_BYTES = 64 << 20
 _IMAGES_A_PIECE = 12  # With fewer, passing them between processes costs more than a worker saves.
 
-Decoded = tuple[Packed, np.ndarray] | torch.Tensor
-"""Whole images with the crops to cut from them, or uint8 [n, image_size, image_size, channels] that are already cut."""
+Request = tuple[np.ndarray, Sequence[int]]
+"""Crops, and the sides at which to cut each."""
+Decoded = tuple[Packed, np.ndarray] | dict[int, torch.Tensor]
+"""Whole images with the crops to cut from them, or for each side, uint8 [n, side, side, channels] that are cut."""
 
 
-def _decode(source: Source, channels: int, fused: bool, request: tuple[np.ndarray, int]) -> Decoded:
-    """Runs in a worker. `request` has the crops and their image size."""
-    crops, image_size = request
+def _decode(source: Source, channels: int, fused: bool, request: Request) -> Decoded:
+    """Runs in a worker."""
+    crops, sizes = request
     distinct, positions = np.unique(crops[:, 0], return_inverse=True)
     images = source.read(distinct, channels)
     if fused and source.shapes(distinct).prod(axis=1).sum() * channels <= _MOST_WHOLE_BYTES:
         return Packed.of(list(images)), np.column_stack([positions, crops[:, 1:]])
-    views = torch.empty(len(crops), image_size, image_size, channels, dtype=torch.uint8)
+    views = {size: torch.empty(len(crops), size, size, channels, dtype=torch.uint8) for size in sizes}
     for position, image in enumerate(images):
         for view in np.flatnonzero(positions == position):
-            views[view] = crop_one(image, crops[view, 1:], image_size)
+            for size in sizes:
+                views[size][view] = crop_one(image, crops[view, 1:], size)
     return views
 
 
@@ -53,7 +56,7 @@ class Cropper:
         self._mean, self._std = preprocessing.tensors(device)
         self._decode = partial(_decode, source, preprocessing.channels, uses_kernel(device, preprocessing.channels))
         self._workers = workers
-        self._requests: list[tuple[np.ndarray, int]] = []
+        self._requests: list[Request] = []
         self._loader: DataLoader[Any] | None = None
 
     def cut(self, crops: np.ndarray, image_size: int) -> torch.Tensor:
@@ -62,11 +65,16 @@ class Cropper:
 
     def in_batches(self, crops: np.ndarray, image_size: int, batch_size: int) -> Iterator[torch.Tensor]:
         """The crops, in order. While the teacher works on one batch, the workers decode the next ones."""
+        return (views[image_size] for views in self.at_sizes(crops, [image_size], batch_size))
+
+    def at_sizes(self, crops: np.ndarray, sizes: Sequence[int], batch_size: int) -> Iterator[dict[int, torch.Tensor]]:
+        """The same at each of several sides, from one decoding."""
         batches = [self._pieces(crops[start : start + batch_size]) for start in range(0, len(crops), batch_size)]
-        decoded = self._decoded([(piece, image_size) for pieces in batches for piece in pieces])
+        decoded = self._decoded([(piece, sizes) for pieces in batches for piece in pieces])
         for pieces in batches:
-            views = [self._finish(piece, image_size) for piece in islice(decoded, len(pieces))]
-            yield views[0] if len(views) == 1 else torch.cat(views)
+            parts = list(islice(decoded, len(pieces)))
+            views = {size: [self._finish(part, size) for part in parts] for size in sizes}
+            yield {size: cut[0] if len(cut) == 1 else torch.cat(cut) for size, cut in views.items()}
 
     def close(self) -> None:
         self._loader = None
@@ -76,7 +84,7 @@ class Cropper:
         count = min(self._workers, len(np.unique(crops[:, 0])) // _IMAGES_A_PIECE)
         return np.array_split(crops, max(1, count))
 
-    def _decoded(self, requests: list[tuple[np.ndarray, int]]) -> Iterator[Decoded]:
+    def _decoded(self, requests: list[Request]) -> Iterator[Decoded]:
         if not self._workers:
             return map(self._decode, requests)
         self._requests[:] = requests  # The loader reads this list anew for each pass.
@@ -86,8 +94,8 @@ class Cropper:
         return raising(self._loader)
 
     def _finish(self, decoded: Decoded, image_size: int) -> torch.Tensor:
-        if isinstance(decoded, torch.Tensor):
-            return (to_device(decoded, self._device).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
+        if isinstance(decoded, dict):
+            return (to_device(decoded[image_size], self._device).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
         images, crops = decoded
         plan = Plan(crops[:, 0], crops[:, 1:], np.zeros(len(crops), bool))
         return render_fused(images.to(self._device), plan, len(plan), image_size, self._mean, self._std)

@@ -122,8 +122,10 @@ def resampled(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) ->
     Any crop, resize, flip and roll is such a product. Its shapes are fixed, and its gradient is as fast as it is.
     """
     count, channels, height, width = images.shape
-    narrow = images.transpose(1, 2).reshape(count, height * channels, width) @ across.mT
-    return (down @ narrow.view(count, height, -1)).unflatten(2, (channels, -1)).transpose(1, 2)
+    # Each product also transposes, which turns planes into channels-last images with no copy.
+    columns = torch.bmm(across.expand(count, -1, -1), images.reshape(count, channels * height, width).mT)
+    rows = torch.bmm(down.expand(count, -1, -1), columns.view(count, -1, height).mT)
+    return rows.unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
 
 
 def resizing(side: int, new_side: int, device: torch.device) -> torch.Tensor:

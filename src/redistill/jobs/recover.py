@@ -93,7 +93,7 @@ class RecoverJob(Job):
         looks = dict.fromkeys([*range(0, total, max(1, total // pictures)), total], show)
         driver.run(lambda number: (rows, stage.step(number)), stage.state, looks)
         if context.real_images:
-            context.real_images.forget()
+            context.real_images.end_group()
         return stage.result(), []
 
     def _validation(self, context: RecoverContext) -> RealImages | None:

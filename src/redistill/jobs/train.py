@@ -46,10 +46,11 @@ from redistill.store.files import pack_tensors
 from redistill.store.manifest import Spec, manifest_of, require_manifest
 from redistill.store.output import Output
 from redistill.store.report import REPORT, ClassGroup, Growth, Report
-from redistill.training.augmentations import AUGMENTATIONS, Resizer, growing_sizes
+from redistill.training.augmentations import AUGMENTATIONS
 from redistill.training.learner import Learner, has_batchnorm, ranks_for_batchnorm
 from redistill.training.losses import chosen_loss
 from redistill.training.probe import EmbeddedBatches
+from redistill.training.sizes import Resizer, growing_sizes
 from redistill.training.validation import Scores, Validation, centre_share
 
 _SAMPLED_VIEWS = 1024  # From which a head learns the mean and spread of its features.

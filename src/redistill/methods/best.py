@@ -21,6 +21,7 @@ pretrained teacher would give the images wrong soft labels, so a little of its c
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from redistill.methods.canvases import Smooth
 from redistill.methods.group import Group
 from redistill.methods.networks import PROXY_TRAINING, passed
 from redistill.methods.registry import Distilled, register_algorithm
+from redistill.models.cpu_layers import use_cpu_layers
 from redistill.models.folding import fold_norms
 from redistill.models.frozen import Embedder, Embedding
 from redistill.recipe.types import Auto, Count, Index, Positive, Weight
@@ -43,6 +45,12 @@ _LEAST_CLASSES = 10
 _STEPS_A_DRAW, _DRAWS_A_SNAPSHOT = 6, 4
 _REAL_BYTES_KEPT = 200_000_000
 _SHARE_FOR_THE_TEACHER = 0.1
+
+
+def rivals_of(own: Sequence[int], classes: Sequence[int]) -> list[int]:
+    """The next classes, or at the end the previous ones. Successive groups so share them, and decode them once."""
+    later, earlier = [one for one in classes if one > own[0]], [one for one in classes if one < own[0]]
+    return [one for one in (*later, *reversed(earlier)) if one not in own][: max(0, _LEAST_CLASSES - len(own))]
 
 
 @register_algorithm(
@@ -77,8 +85,7 @@ class Best(nn.Module):
         name = None if shared else "crop"
         self.augment, self.augment_each = group.augmentation(name, shared), group.augmentation(name, shared=False)
 
-        others = [index for index in group.real_classes if index not in group.classes]
-        rivals = [others[at] for at in torch.randperm(len(others))[: max(0, _LEAST_CLASSES - len(group.classes))]]
+        rivals = rivals_of(group.classes, group.real_classes)
         self.real = group.real_levels([*group.classes, *rivals], _REAL_BYTES_KEPT)
         self.real_a_turn = min(max(len(group.slots), 16), 40)  # Of each class. A draw of the bank has thrice as many.
         of_rivals = self.real[len(group.classes) :, : len(group.slots)]
@@ -92,9 +99,11 @@ class Best(nn.Module):
             snapshot = copy.deepcopy(network).requires_grad_(False)
             snapshot.load_state_dict(weights)
             fold_norms(snapshot, example)
+            if group.device.type == "cpu":
+                use_cpu_layers(snapshot)
             self.snapshots.append(Embedder(snapshot, example))
         self.student = Embedder(network, example)
-        self.of_student = make_optimizer(self.student, PROXY_TRAINING, group.device)
+        self.of_student = make_optimizer(self.student, PROXY_TRAINING, group.context.runtime)
 
         draws = math.ceil(group.settings.iterations / _STEPS_A_DRAW)
         draws = draws if shared else min(draws, _DRAWS_A_SNAPSHOT * len(self.snapshots))
@@ -119,13 +128,15 @@ class Best(nn.Module):
                 self.bank[seed] = self.real_statistics(network, seed, 3 * self.real_a_turn)
             wanted = self.bank[seed]
 
-        views, distance, entropy = self.loss(group.targets, network, self.drawn(seed, len(group.targets)), wanted)
+        views, distance, entropy = self.loss(group.targets, network, self.drawn(seed, group.shape), wanted)
         terms = {"student_distance": distance} if is_students_turn else {"distance": distance, "cross_entropy": entropy}
-        loss = distance if is_students_turn else distance + self.cross_entropy * entropy
+        loss = distance if is_students_turn else distance.add(entropy, alpha=self.cross_entropy)
         if self.teacher_weight and not is_students_turn:
             loss = loss + self.teacher_weight * group.teachers_entropy(views, _SHARE_FOR_THE_TEACHER)
 
-        loss.backward()
+        residuals = [*self.canvas.parameters()]  # `backward` would copy each one's gradient.
+        for residual, gradient in zip(residuals, torch.autograd.grad(loss, residuals), strict=True):
+            residual.grad = gradient.contiguous()
         lr = self.lr * (1 + math.cos(math.pi * group.step / group.settings.iterations)) / 2
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
@@ -146,14 +157,13 @@ class Best(nn.Module):
         """[classes + 1, width]: each of the group's classes' μ, and then each feature's weight in the distance."""
         levels = self.real[:, torch.randperm(self.real.shape[1], device=self.real.device)[:count]]
         images = self.group.from_pixels(levels.flatten(0, 1) / 255)
-        views = images if seed is None else self.augment.changed(images, self.drawn(seed, len(images)))
-        features = torch.cat([self.call(part, network).features for part in self.group.in_parts(views)])
+        views = images if seed is None else self.augment.changed(images, self.drawn(seed, images.shape))
+        features = Embedding.joined([self.call(part, network) for part in self.group.in_parts(views)]).features
         means = features.unflatten(0, (len(levels), -1)).mean(1)
-        centre = means.mean(0)
-        variances = (features - centre).square().mean(0)
-        weights = 1 / (variances + 0.1 * variances.mean() + 1e-12)
-        between_classes = ((means - centre).square() @ weights).mean().clamp(min=1e-3)
-        return torch.cat([means[: len(self.group.classes)], weights[None] / between_classes])
+        variances = features.var(0, correction=0)
+        units = variances.add(variances.mean(), alpha=0.1) + 1e-12
+        between_classes = (means.var(0, correction=0) / units).sum().clamp(min=1e-3)
+        return torch.cat([means[: len(self.group.classes)], (units * between_classes).reciprocal()[None]])
 
     def train_student(self, is_new: bool) -> None:
         group = self.group
@@ -163,7 +173,7 @@ class Best(nn.Module):
         with torch.no_grad():
             images = torch.cat([group.from_pixels(self.canvas()), self.rival_images])
         rows = torch.randint(len(images), [self.student_steps * _STUDENT_BATCH], device=group.device)
-        views = self.augment_each(images[rows], group.generator)
+        views = self.augment_each(images[rows], group.new_seed())
         self.student.train().requires_grad_()
         for batch, targets in zip(*(x.split(_STUDENT_BATCH) for x in (views, self.student_targets[rows])), strict=True):
             F.cross_entropy(self.call(batch, self.student).logits, targets).backward()
@@ -171,12 +181,10 @@ class Best(nn.Module):
             self.of_student.zero_grad()
         self.student.eval().requires_grad_(False)
 
-    def drawn(self, seed: int, count: int) -> Any:
-        """The augmentation's random numbers for `count` images. If all share one change, it follows from `seed`."""
-        generator = self.group.generator
-        if self.augment.shared:
-            generator = torch.Generator(generator.device).manual_seed(seed)
-        return self.augment.draw(generator, count, self.group.device)
+    def drawn(self, seed: int, shape: torch.Size) -> Any:
+        """The augmentation's change of images of that shape. If they all share one change, it follows from `seed`."""
+        seed = seed if self.augment.shared else self.group.new_seed()
+        return self.augment.draw(seed, shape[0], shape[-1], self.group.device)
 
     def result(self) -> Distilled:
         return Distilled(self.group.from_pixels(self.canvas()))

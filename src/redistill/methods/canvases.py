@@ -67,11 +67,12 @@ class Smooth(nn.Module):
         sizes = [image_size >> level for level in range(max(1, image_size.bit_length() - 1))]
         self.residuals = nn.ParameterList(start.new_zeros(count, channels, size, size) for size in reversed(sizes))
         darkest = _MARGIN * torch.where(start.amax() < _DARK, start.amax().clamp(min=1 / 255), 1.0)
-        self.register_buffer("logits", start.maximum(darkest).clamp(max=1 - _MARGIN).logit())
+        self.register_buffer("logits", start.maximum(darkest).clamp(max=1 - _MARGIN).logit().contiguous())
         self.register_buffer("colours", _COLOURS.clone() if channels == 3 else torch.tensor([[_GREY]]))
 
     def forward(self) -> torch.Tensor:
         total, *finer = self.residuals
         for residual in finer:
             total = residual + F.interpolate(total, residual.shape[-1], mode="bilinear")
-        return (self.logits + torch.einsum("cd,ndhw->nchw", self.colours, total)).sigmoid()
+        logits = torch.baddbmm(self.logits.flatten(2), self.colours.expand(len(total), -1, -1), total.flatten(2))
+        return logits.sigmoid().view_as(total)

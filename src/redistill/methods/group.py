@@ -17,7 +17,7 @@ from redistill.batches.render import resized
 from redistill.errors import RedistillError
 from redistill.methods.context import RecoverContext, RecoverTeacher
 from redistill.methods.grouping import GroupKey
-from redistill.methods.networks import call_watched, embed, new_network
+from redistill.methods.networks import call_watched, embed, largest_activation, new_network
 from redistill.methods.registry import declared_needs
 from redistill.models.frozen import Embedding, frozen
 from redistill.models.info import State
@@ -27,7 +27,7 @@ from redistill.runtime.context import to_device
 from redistill.training.augmentations import Augment
 
 _IMAGES_FOR_THE_MEAN = 1000
-_CPU_PIXELS_A_PART = 32 * 32 * 32
+_CPU_ACTIVATIONS_A_PART = 1 << 22
 _USUAL_REAL_BATCHES = (128, 256)
 
 
@@ -134,10 +134,14 @@ class Group:
         real, size = self.context.real, self.student_size
         orders = [real.shuffled(index) for index in classes]
         count = min(max(map(len, orders)), max(1, most_bytes // (len(classes) * self.shape[1] * size**2)))
-        decoded = (real.levels(order[:count], size) for order in orders)
-        stack = torch.stack([levels[torch.arange(count, device=self.device) % len(levels)] for levels in decoded])
-        real.forget()
-        return stack
+        may_start_a_later_group = len(self.slots) < self.settings.ipc or len(classes) > len(self.classes)
+        others = self._kept_sizes if may_start_a_later_group else ()
+        return torch.stack([real.levels(np.resize(order, count), size, others) for order in orders])
+
+    @cached_property
+    def _kept_sizes(self) -> set[int]:
+        """The sides at which a real image is kept once it is decoded, since the start or the algorithm will want it."""
+        return {self.shape[-1], self.student_size} if declared_needs(self.settings)[-1].student else set()
 
     def teacher_weight(self, stated: float | Auto, if_pretrained: float) -> float:
         """The weight of `teachers_entropy`. A teacher that squeeze trained from scratch needs none."""
@@ -208,14 +212,19 @@ class Group:
         runtime = self.context.runtime
         return replace(runtime, cuda_graphs=runtime.cuda_graphs and cuda_graphs).compiled(function, *sizes)
 
-    @property
+    @cached_property
     def part_size(self) -> int:
         """A CPU is fastest on so few images that their activations fit its cache."""
-        return max(1, _CPU_PIXELS_A_PART // self.student_size**2) if self.device.type == "cpu" else 1024
+        if self.device.type != "cpu":
+            return 1024
+        with torch.random.fork_rng(devices=[]):
+            largest = largest_activation(self.network(), torch.zeros(1, *self.shape[1:]))
+        return max(1, _CPU_ACTIVATIONS_A_PART // largest)
 
     def in_parts(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Parts of a size that suits the device. The compiler, which would unroll a loop over them, gets one."""
-        return (images,) if torch.compiler.is_compiling() else images.split(self.part_size)
+        is_whole = torch.compiler.is_compiling() or len(images) <= self.part_size
+        return (images,) if is_whole else images.split(self.part_size)
 
     def part_sizes(self, *counts: int) -> set[int]:
         """The lengths that `in_parts` gives batches of so many images."""
@@ -244,18 +253,22 @@ class Group:
         each of its images gets a draw of its own, as in training. With a `seed`, every image gets that seed's draw.
         """
         augment = self.augmentation(name, shared=len(batches) > 1 or seed is not None)
-        seed = int(torch.randint(2**62, (), generator=self._draws)) if seed is None else seed
-        generator = torch.Generator(self.generator.device)
-        changed = [augment(batch, generator.manual_seed(seed)) for batch in batches]
+        seed = self.new_seed() if seed is None else seed
+        changed = [augment(batch, seed) for batch in batches]
         return changed[0] if len(batches) == 1 else tuple(changed)
+
+    def new_seed(self) -> int:
+        return int(torch.randint(2**62, (), generator=self._draws).numpy())
 
     def clamp(self, images: torch.Tensor) -> torch.Tensor:
         """To between black and white. Whitened images have no such range, and stay as they are."""
         return images.clamp(*self.context.space.bounds)
 
     def chosen_start(self, crops: np.ndarray) -> torch.Tensor:
-        """A start whose rows are these crops of real images. It records which images those are."""
+        """A start whose rows are these centres of real images. It records which images those are."""
         self.chosen[:] = crops[:, 0].tolist()
+        if self._kept_sizes:
+            return self.context.real.kept(crops[:, 0], self.shape[-1], self._kept_sizes)
         return self.context.real.cut(crops, self.shape[-1])
 
     def candidate_crops(self, class_index: int) -> np.ndarray:
@@ -292,9 +305,9 @@ class Group:
         if self.context.stored_features and self.teacher is self.context.teachers[0]:
             return self.teacher.from_features(self.context.stored_features(images).to(self.device))
         batches: Iterable[torch.Tensor]
-        if declared_needs(self.settings)[-1].student and self.student_size == self.view_size:
-            rows = self.settings.batch_size  # They are kept, since the algorithm reads them too.
-            batches = (real.kept(images[at : at + rows], self.view_size) for at in range(0, len(images), rows))
+        rows, size = self.settings.batch_size, self.view_size
+        if self._kept_sizes:
+            batches = (real.kept(images[at : at + rows], size, self._kept_sizes) for at in range(0, len(images), rows))
         else:
-            batches = real.in_batches(real.centres(images), self.view_size, self.settings.batch_size)
+            batches = real.in_batches(real.centres(images), size, rows)
         return Embedding.joined([self.teacher(batch) for batch in batches])

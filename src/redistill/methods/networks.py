@@ -42,6 +42,16 @@ def _resizing(plain: Any, channels: int, image_size: int, device: torch.device, 
     return type(plain.__name__, (plain,), {"forward": forward})
 
 
+@torch.no_grad()
+def largest_activation(network: nn.Module, image: torch.Tensor) -> int:
+    """The most values that a layer gives for one image. It leaves `network` unfit for other use."""
+    outputs: list[Any] = [image]
+    for module in network.modules():
+        module.register_forward_hook(lambda layer, inputs, output: outputs.append(output))
+    network.eval()(image)
+    return max(output.numel() for output in outputs if torch.is_tensor(output))
+
+
 def passed(images: torch.Tensor, network: nn.Module) -> Any:
     """For `Group.compiled`, so that one graph serves every network of a kind."""
     return network(images)

@@ -88,7 +88,7 @@ class PoolProbe(nn.Module):
         self.labels = nn.Parameter(self._first_logits()) if learn_labels else None
         self._steps = 0
         self.pool = nn.ModuleList(self._new_student(number) for number in range(students))
-        self._optimizers = [make_optimizer(student, PROXY_TRAINING, group.device) for student in self.pool]
+        self._optimizers = [make_optimizer(student, PROXY_TRAINING, group.context.runtime) for student in self.pool]
 
         others = [index for index in group.context.real.classes if index not in group.classes] if rivals else []
         others = [others[at] for at in torch.randperm(len(others))[:_RIVALS_KEPT].tolist()]
@@ -125,7 +125,7 @@ class PoolProbe(nn.Module):
         stagger = number * self._lifetime // len(self.pool)  # So that the students are not all reset at once.
         if turn and (turn + stagger) % self._lifetime == 0:
             self.pool[number] = self._new_student(number)
-            self._optimizers[number] = make_optimizer(self.pool[number], PROXY_TRAINING, self._group.device)
+            self._optimizers[number] = make_optimizer(self.pool[number], PROXY_TRAINING, self._group.context.runtime)
         student: Any = self.pool[number]
 
         fitted, fitted_targets, scored, scored_targets = self._draw_real()

@@ -1,6 +1,6 @@
 """The real training images, as starts and losses ask for them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from redistill.models.whitening import Space
 from redistill.runtime.context import random_state
 from redistill.sources.source import Source
 from redistill.sources.split import members_by_class
+
+_BATCH_SIZE = 256
 
 
 class RealImages:
@@ -25,9 +27,11 @@ class RealImages:
         self._seed = seed
         self._members = dict(zip(indices, members_by_class(source), strict=True))
         self._cropper = Cropper(source, space.preprocessing, space.mean.device, workers)
-        self._cache_bytes = self._room = cache_bytes
-        self._kept: dict[tuple[int, int], torch.Tensor] = {}
-        """The `levels` of an image, by its number and their size."""
+        self._room = cache_bytes
+        self._kept: dict[int, dict[int, torch.Tensor]] = {}
+        """An image's `levels`, by its number and then their side."""
+        self._used: set[int] = set()
+        """The images that the present group has asked for."""
 
     @property
     def classes(self) -> list[int]:
@@ -63,27 +67,44 @@ class RealImages:
         images = self.shuffled(index)
         return self.kept(images[torch.randperm(len(images), generator=generator)[:count].numpy()], size)
 
-    def kept(self, images: np.ndarray, size: int) -> torch.Tensor:
+    def kept(self, images: np.ndarray, size: int, other_sizes: Collection[int] = ()) -> torch.Tensor:
         """`levels`, in the space that networks see."""
-        return self._space.from_pixels(self.levels(images, size) / 255)
+        return self._space.from_pixels(self.levels(images, size, other_sizes) / 255)
 
-    def levels(self, images: np.ndarray, size: int) -> torch.Tensor:
-        """uint8 [n, channels, size, size]: their centres. Each is decoded once, as far as the cache has room."""
-        keys = [(image, size) for image in images.tolist()]
-        new: dict[tuple[int, int], torch.Tensor] = {}
-        if missing := [key for key in keys if key not in self._kept]:
-            batches = self._cropper.in_batches(self.centres(np.array(missing)[:, 0]), size, 256)
-            decoded = torch.cat([(self._space.preprocessing.to_pixels(x) * 255).round().byte() for x in batches])
-            new = dict(zip(missing, decoded, strict=True))
-            if decoded.nbytes <= self._room:
-                self._room -= decoded.nbytes
-                self._kept |= new
-        return torch.stack([new[key] if key in new else self._kept[key] for key in keys])
+    def levels(self, images: np.ndarray, size: int, other_sizes: Collection[int] = ()) -> torch.Tensor:
+        """uint8 [n, channels, size, size]: their centres. Each is decoded once, as far as the cache has room.
 
-    def forget(self) -> None:
-        """Between groups, so that memory does not grow with the number of classes."""
-        self._kept.clear()
-        self._room = self._cache_bytes
+        An image that is decoded now is also kept at the `other_sizes`, for later calls.
+        """
+        self._used.update(numbers := images.tolist())
+        found = {image: self._kept[image][size] for image in numbers if size in self._kept.get(image, ())}
+        if missing := [image for image in dict.fromkeys(numbers) if image not in found]:
+            batches = self._cropper.at_sizes(self.centres(np.array(missing)), sorted({size, *other_sizes}), _BATCH_SIZE)
+            for first, batch in zip(range(0, len(missing), _BATCH_SIZE), batches, strict=True):
+                for side, views in batch.items():
+                    decoded = (self._space.preprocessing.to_pixels(views) * 255).round().byte()
+                    new = dict(zip(missing[first:], decoded, strict=False))
+                    self._keep(new, side)
+                    found |= new if side == size else {}
+        return torch.stack([found[image] for image in numbers])
+
+    def _keep(self, levels: dict[int, torch.Tensor], size: int) -> None:
+        new = {image: one for image, one in levels.items() if size not in self._kept.get(image, ())}
+        if (needed := sum(one.nbytes for one in new.values())) > self._room:
+            self._drop_unused()
+        if needed <= self._room:
+            self._room -= needed
+            for image, one in new.items():
+                self._kept.setdefault(image, {})[size] = one
+
+    def _drop_unused(self) -> None:
+        for image in self._kept.keys() - self._used:
+            self._room += sum(one.nbytes for one in self._kept.pop(image).values())
+
+    def end_group(self) -> None:
+        """Only this group's images stay, as the next may share them. So memory does not grow with the classes."""
+        self._drop_unused()
+        self._used.clear()
 
     def close(self) -> None:
         self._cropper.close()

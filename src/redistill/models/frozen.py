@@ -94,7 +94,7 @@ class Embedding(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Embedding"]) -> "Embedding":
-        return Embedding(*map(torch.cat, zip(*parts, strict=True)))
+        return parts[0] if len(parts) == 1 else Embedding(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _last_linear(model: nn.Module, example: torch.Tensor) -> tuple[nn.Linear, torch.Tensor, torch.Tensor] | None:

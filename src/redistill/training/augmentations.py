@@ -1,30 +1,29 @@
-"""What changes the student's views after their crop and mix: an augmentation, and its own size and normalisation."""
+"""Augmentations, which change a student's views after their crop and mix.
 
-import math
+A built-in one only draws a `Change`, on the host. Making that change then takes a few operators on the device, whose
+shapes never vary.
+"""
+
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from redistill.batches.render import resampled, resized, resizing
-from redistill.batches.views import Batch
 from redistill.errors import RedistillError
-from redistill.models.info import Preprocessing
 from redistill.recipe.parts import Registry
+from redistill.runtime.context import to_device
 
 
 class Kind(NamedTuple):
     before_mix: bool = False
-    choices: int = 1
-    """How many changes it chooses among. Each compiles to a graph of its own."""
-    resizes: bool = False
-    """Whether it brings the images to `Draws.size` itself."""
 
 
 AUGMENTATIONS: Registry[Kind] = Registry("train.augmentation", arguments=2)
-"""A built-in one takes `Draws` in place of the generator."""
+"""A built-in one takes `Draws` and a `Request`, and gives a `Change`."""
 
 
 def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..., Any]:
@@ -35,27 +34,57 @@ def register_augmentation(name: str, *, before_mix: bool = False) -> Callable[..
     return AUGMENTATIONS.decorator(name, Kind(before_mix))
 
 
-class Draws(NamedTuple):
-    """All the random numbers of one call of a built-in augmentation, which then only computes."""
+Draws = np.ndarray
+"""float32 [numbers, images], uniform from 0 to 1. If all the images share one draw, [numbers, 1]."""
 
-    uniform: torch.Tensor
-    """float32 [7, images, 1, 1, 1], from 0 to 1. If all the images share one draw, [7, 1, 1, 1, 1]."""
-    number: int
-    """Which of several changes to make. It follows from the seed, so that the host need not wait for the device."""
+
+class Request(NamedTuple):
+    seed: int
+    """It chooses among an augmentation's kinds of change."""
     mirror: bool
     """Whether an image may be mirrored."""
-    size: int | None
-    """The side to which `crop` resizes, if any."""
+    side: int
+    """Of the images as they come."""
+    size: int
+    """Their side afterwards."""
+    device: torch.device
 
-    def choice(self, *changes: "Change") -> "Change":
-        return changes[self.number]
+    def change(self, **parts: np.ndarray) -> "Change":
+        """Of these parts, which reach the device in one copy."""
+        sent = to_device(np.concatenate([*parts.values()], None, dtype=np.float32), self.device)
+        pieces = zip(parts.items(), sent.split([part.size for part in parts.values()]), strict=True)
+        return Change(**{name: piece.view(part.shape) for (name, part), piece in pieces})
 
-    def after(self, used: int) -> "Draws":
-        return Draws(self.uniform[used:], self.number, self.mirror, self.size)
+
+class Change(NamedTuple):
+    """The parts that are not None are made in this order. Below, n is the number of images, or 1 if they share it."""
+
+    crop: torch.Tensor | None = None
+    """[2, n, size, side]: the matrices that crop and resize the rows, and the columns."""
+    colour: torch.Tensor | None = None
+    """[4, n, 1, 1, 1]: the weights of a value, of its pixel's mean and of its image's mean, and a constant."""
+    warp: torch.Tensor | None = None
+    """[n, 2, 3]: affine maps. What comes from outside the image is zero."""
+    hole: torch.Tensor | None = None
+    """[2, n, 1, size, 1]: 1 for the rows of the box that becomes zero, and for its columns."""
+
+    def made(self, images: torch.Tensor, size: int) -> torch.Tensor:
+        images = resized(images, size) if self.crop is None else resampled(images, *self.crop.unbind())
+        if self.colour is not None:
+            of_value, of_pixel, of_image, constant = self.colour.unbind()
+            grey = images.mean(1, keepdim=True)
+            added = constant.addcmul(grey.mean((2, 3), keepdim=True), of_image).addcmul(grey, of_pixel)
+            images = added.addcmul(images, of_value)
+        if self.warp is not None:
+            grid = F.affine_grid(self.warp, [len(self.warp), *images.shape[1:]], align_corners=False)
+            images = F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
+        if self.hole is not None:
+            images = images * (1 - self.hole[0] * self.hole[1].mT)
+        return images
 
 
 class Augment:
-    """A named augmentation. Call it with images and a generator.
+    """A named augmentation. Call it with square images and a seed.
 
     With `shared`, every image gets the same draw. With a `size`, the images are first resized to that side.
     """
@@ -65,30 +94,36 @@ class Augment:
     ) -> None:
         self.name, self.mirror, self.shared, self.size = name, mirror, shared, size
         self._is_plug_in = bool(AUGMENTATIONS[name].code)
-        self._kind = AUGMENTATIONS[name].needs
         self._function = AUGMENTATIONS[name].with_options(options, "train")
 
-    def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        return self.changed(images, self.draw(generator, len(images), images.device))
+    def __call__(self, images: torch.Tensor, seed: int) -> torch.Tensor:
+        return self.changed(images, self.draw(seed, len(images), images.shape[-1], images.device))
 
-    def draw(self, generator: torch.Generator, images: int, device: torch.device) -> Draws | torch.Generator:
-        """A plug-in draws for itself, from the generator."""
+    def draw(self, seed: int, count: int, side: int, device: torch.device) -> Change | torch.Generator:
+        """For `count` images of that side. A plug-in draws for itself, from the generator."""
         if self._is_plug_in:
-            return generator
-        uniform = torch.rand(7, 1 if self.shared else images, 1, 1, 1, generator=generator, device=device)
-        return Draws(uniform, generator.initial_seed() % self._kind.choices, self.mirror, self.size)
+            return torch.Generator(device).manual_seed(seed)
+        draws = torch.rand(7, 1 if self.shared else count, generator=torch.Generator().manual_seed(seed))
+        change: Change = self._function(draws.numpy(), Request(seed, self.mirror, side, self.size or side, device))
+        return change
 
-    def changed(self, images: torch.Tensor, draws: Any) -> torch.Tensor:
-        if self.size and not self._kind.resizes:
-            images = resized(images, self.size)
-        if self._is_plug_in and self.shared:
-            changed = torch.cat([self._seeded_alike(image, draws) for image in images.split(1)])
+    def changed(self, images: torch.Tensor, drawn: Change | torch.Generator) -> torch.Tensor:
+        size = self.size or images.shape[-1]
+        if isinstance(drawn, Change):
+            images = drawn.made(images, size)
         else:
-            changed = self._function(images, draws)
-        if self._is_plug_in and getattr(changed, "shape", None) != images.shape:
+            images = self._by_plug_in(resized(images, size), drawn)
+        return images.float().contiguous(memory_format=torch.channels_last)
+
+    def _by_plug_in(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        if self.shared:
+            changed = torch.cat([self._seeded_alike(image, generator) for image in images.split(1)])
+        else:
+            changed = self._function(images, generator)
+        if getattr(changed, "shape", None) != images.shape:
             got = list(changed.shape) if torch.is_tensor(changed) else type(changed).__name__
             raise RedistillError(f"train.augmentation {self.name} must give images of {list(images.shape)}, not {got}")
-        return changed.float().contiguous(memory_format=torch.channels_last)
+        return changed
 
     def _seeded_alike(self, image: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         with torch.random.fork_rng([image.device] if image.is_cuda else []):  # torchvision draws from the global one.
@@ -98,117 +133,94 @@ class Augment:
 
 
 @register_augmentation("none")
-def unchanged(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    return images
+def unchanged(draws: Draws, request: Request) -> Change:
+    return Change()
 
 
-@AUGMENTATIONS.decorator("dsa", Kind(choices=6))
-def dsa(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+@register_augmentation("dsa")
+def dsa(draws: Draws, request: Request) -> Change:
     """One of DSA's six changes (Zhao and Bilen, 2021) for the whole batch, at a strength of each image's own."""
-    return draws.choice(_colour, _shift, _cutout, _flip, _scale, _rotate)(images, draws)
+    part, drawn = (
+        ("colour", _colour),
+        ("warp", _shift),
+        ("hole", _cutout),
+        ("warp", _flip),
+        ("warp", _scale),
+        ("warp", _rotate),
+    )[request.seed % 6]
+    return request.change(**{part: drawn(draws, request)})
 
 
-@AUGMENTATIONS.decorator("idc", Kind(before_mix=True, choices=3))
-def idc(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+@register_augmentation("idc", before_mix=True)
+def idc(draws: Draws, request: Request) -> Change:
     """IDC's, for its student (Kim et al., 2022): a flip, the colour changes, and one of shift, scale and rotation."""
-    return draws.choice(_shift, _scale, _rotate)(_colour(_flip(images, draws), draws.after(1)), draws.after(4))
+    warp = _flip(draws, request)[:, :, :2] @ (_shift, _scale, _rotate)[request.seed % 3](draws[4:], request)
+    return request.change(colour=_colour(draws[1:], request), warp=warp)
 
 
 @register_augmentation("idc-matching")
-def idc_matching(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+def idc_matching(draws: Draws, request: Request) -> Change:
     """What IDC and DANCE use while they make images."""
-    return _cutout(_shift(_colour(images, draws), draws.after(3)), draws.after(5))
+    colour, warp, hole = _colour(draws, request), _shift(draws[3:], request), _cutout(draws[5:], request)
+    return request.change(colour=colour, warp=warp, hole=hole)
 
 
-@AUGMENTATIONS.decorator("crop", Kind(resizes=True))
-def crop(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """A random resized crop of half to all of the area, and a flip. Its matrices also resize, which saves a pass."""
-    area, aspect, x, y, flip = draws.uniform[:5, :, 0]
-    sides = ((1 + area) / 2 * (4 / 3) ** torch.stack([2 * aspect - 1, 1 - 2 * aspect])).sqrt().clamp(max=1)
-    size, starts = draws.size or images.shape[-1], (1 - sides) * torch.stack([x, y])
-    pixels = torch.arange(size, device=images.device)
-    centres = (starts * size - 0.5 + sides * (pixels[:, None] + 0.5)).clamp(0, size - 1)
-    across, down = (1 - (centres - pixels).abs()).clamp(min=0) @ resizing(images.shape[-1], size, images.device)
-    return resampled(images, down, torch.where(flip < 0.5, across.flip(1), across) if draws.mirror else across)
+@register_augmentation("crop")
+def crop(draws: Draws, request: Request) -> Change:
+    """A random resized crop of half to all of the area, and a flip, of the images as they would be at the new size."""
+    (area, aspect, y, x, flip), size = draws[[0, 1, 3, 2, 4], :, None], request.size
+    sides = np.sqrt((1 + area) / 2 * (4 / 3) ** np.stack([1 - 2 * aspect, 2 * aspect - 1])).clip(max=1)
+    centres = ((1 - sides) * np.stack([y, x]) * size + sides * (np.arange(size) + 0.5) - 0.5).clip(0, size - 1)
+    centres[1] = np.where((flip < 0.5) & request.mirror, centres[1, :, ::-1], centres[1])
+
+    # Each new pixel lies between two others, so its row of the matrix is a blend of two rows of the plain resize.
+    beyond, before = np.modf(centres.ravel())
+    neighbours = to_device(np.stack([before, (before + 1).clip(max=size - 1)], 1).astype(np.int64), request.device)
+    shares = to_device(np.stack([1 - beyond, beyond], 1, dtype=np.float32), request.device)
+    rows = F.embedding_bag(
+        neighbours, _resizing(request.side, size, request.device), None, mode="sum", per_sample_weights=shares
+    )
+    return Change(crop=rows.view(2, -1, size, request.side))
 
 
-Change = Callable[[torch.Tensor, Draws], torch.Tensor]
+_resizing = lru_cache(maxsize=8)(resizing)
 
 
-def _colour(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    brightness, saturation, contrast = draws.uniform[:3]
-    images = images + (brightness - 0.5)
-    images = torch.lerp(images.mean(1, keepdim=True), images, 2 * saturation)
-    return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast + 0.5)
+def _colour(draws: Draws, request: Request) -> np.ndarray:
+    brightness, saturation, contrast = draws[0] - 0.5, 2 * draws[1], draws[2] + 0.5
+    weights = [contrast * saturation, contrast * (1 - saturation), 1 - contrast, brightness]
+    return np.reshape(weights, (4, -1, 1, 1, 1))
 
 
-def _flip(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    return torch.where(draws.uniform[0] < 0.5, images.flip(3), images) if draws.mirror else images
-
-
-def _cutout(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+def _cutout(draws: Draws, request: Request) -> np.ndarray:
     """A square of half the side, around any point."""
-    size = images.shape[2]
-    width, at = round(size / 2), torch.arange(size, device=images.device)
-    top, left = (draws.uniform[:2] * (size + 1 - width % 2)).floor() - width // 2
-    in_rows, in_columns = (at[:, None] >= top) & (at[:, None] < top + width), (at >= left) & (at < left + width)
-    return images * ~(in_rows & in_columns)
+    width, at = round(request.size / 2), np.arange(request.size)[:, None]
+    first = np.floor(draws[:2, :, None, None, None] * (request.size + 1 - width % 2)) - width // 2
+    return (at >= first) & (at < first + width)
 
 
-def _shift(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+def _flip(draws: Draws, request: Request) -> np.ndarray:
+    return _maps(np.where((draws[0] < 0.5) & request.mirror, -1, 1), 0, 0, 0, 1, 0)
+
+
+def _shift(draws: Draws, request: Request) -> np.ndarray:
     """By whole pixels, up to an eighth of the side."""
-    size = images.shape[2]
-    most = int(size / 8 + 0.5)
-    x, y = ((draws.uniform[:2] * (2 * most + 1)).floor() - most) * 2 / size
-    return _warped(images, [0 * x + 1, 0 * x, x, 0 * x, 0 * x + 1, y])
+    most = int(request.size / 8 + 0.5)
+    x, y = (np.floor(draws[:2] * (2 * most + 1)) - most) * 2 / request.size
+    return _maps(1, 0, x, 0, 1, y)
 
 
-def _scale(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+def _scale(draws: Draws, request: Request) -> np.ndarray:
     """Each axis by 1 / 1.2 to 1.2."""
-    x, y = 1 / 1.2 + draws.uniform[:2] * (1.2 - 1 / 1.2)
-    return _warped(images, [x, 0 * x, 0 * x, 0 * x, y, 0 * x])
+    x, y = 1 / 1.2 + draws[:2] * (1.2 - 1 / 1.2)
+    return _maps(x, 0, 0, 0, y, 0)
 
 
-def _rotate(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    angle = (2 * draws.uniform[0] - 1) * math.radians(15)
-    return _warped(images, [angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle])
+def _rotate(draws: Draws, request: Request) -> np.ndarray:
+    angle = np.radians(15 * (2 * draws[0] - 1))
+    return _maps(np.cos(angle), -np.sin(angle), 0, np.sin(angle), np.cos(angle), 0)
 
 
-def _warped(images: torch.Tensor, matrix: list[torch.Tensor]) -> torch.Tensor:
-    maps = torch.stack(matrix, 1).view(-1, 2, 3)
-    grid = F.affine_grid(maps, [len(maps), *images.shape[1:]], align_corners=False)
-    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
-
-
-_PHASES = 4
-
-
-def growing_sizes(first: int | None, last: int) -> list[int]:
-    """The side in each equal part of the training. Between the ends they are multiples of 8, which kernels favour."""
-    if first is None or first == last:
-        return [last]
-    between = [first + (last - first) * phase / (_PHASES - 1) for phase in range(1, _PHASES - 1)]
-    low, high = sorted((first, last))
-    return [first, *(min(max(8 * round(image_size / 8), low), high) for image_size in between), last]
-
-
-class Resizer:
-    """A label belongs to its crop and mix, so it holds at any side."""
-
-    def __init__(self, labelled: Preprocessing, own: Preprocessing, sizes: list[int], device: torch.device) -> None:
-        self._sizes = sizes
-        self._affine = None
-        if (labelled.mean, labelled.std) != (own.mean, own.std):
-            mean, std = labelled.tensors(device)
-            own_mean, own_std = own.tensors(device)
-            self._affine = std / own_std, (mean - own_mean) / own_std
-
-    def __call__(self, batch: Batch, progress: float) -> Batch:
-        """`progress`: the share of the steps that are done, from 0 to below 1."""
-        images = resized(batch.images, self._sizes[int(progress * len(self._sizes))])
-        if self._affine is not None:
-            scale, shift = self._affine
-            images = images * scale + shift
-        if images is batch.images:
-            return batch
-        return replace(batch, images=images.contiguous(memory_format=torch.channels_last))
+def _maps(*entries: np.ndarray | float) -> np.ndarray:
+    """[n, 2, 3], from the six entries in reading order."""
+    return np.stack(np.broadcast_arrays(*entries), 1).reshape(-1, 2, 3)

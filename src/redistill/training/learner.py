@@ -101,7 +101,7 @@ class Learner:
         if self._synced:
             model = with_synced_batchnorm(model, ranks.tensors)
         self.model = place(model, runtime.device).train()
-        self.optimizer = make_optimizer(self.model, settings, runtime.device)
+        self.optimizer = make_optimizer(self.model, settings, runtime)
         self._scaler = runtime.scaler()  # In fp16 it scales the loss, so that the gradient does not underflow.
         mine = len(share_of(batch_size, ranks.part))
         if settings.accumulation > 1:  # A graph's next replay would overwrite the gradients that are being summed.
