@@ -88,7 +88,7 @@ def floor(passes: list[Pass], of_logits: torch.Tensor) -> None:
 def operators_outside(new_stage: Callable[[], Stage], device: torch.device) -> list[int]:
     """The mean of a run's steps, and then its last two: an expert's, and a student's turn."""
     of_logits = torch.randn(1024, 10, device=device)
-    as_on_a_gpu = {"methods.group._CPU_ACTIVATIONS_A_PART": 2**40, "training.muon.PADDING_DEVICES": ("cpu", "cuda")}
+    as_on_a_gpu = {"methods.group._CPU_ACTIVATIONS_A_PART": 2**40, "training.muon.UNPADDED_DEVICES": ()}
     if device.type == "cpu":
         as_on_a_gpu["training.augmentations.to_device"] = pinned_and_copied
     counts = []

@@ -168,7 +168,7 @@ def test_real_images_are_the_same_whatever_the_cache_holds_and_it_stays_within_i
     random = np.random.default_rng(0)
     for _ in range(20):
         images, size = random.integers(12, size=3), int(random.choice([4, 8]))
-        torch.testing.assert_close(real.kept(images, size, {8}), real.cut(real.centres(images), size))
+        torch.testing.assert_close(real.kept(images, size, {size, 8}), real.cut(real.centres(images), size))
         assert sum(one.nbytes for sizes in real._kept.values() for one in sizes.values()) <= room
         if random.random() < 0.5:
             real.end_group()

@@ -66,12 +66,12 @@ def test_padding_changes_no_matrixs_step():
     torch.testing.assert_close([*steps_for(matrices, torch.float32)], alone)
 
 
-@pytest.mark.parametrize("padding_devices", [(), ("cpu",)])
+@pytest.mark.parametrize("unpadded", [(), ("cpu",)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_muon_matches_torchs_on_hidden_weights_and_adamw_on_the_rest(monkeypatch, padding_devices, precision, layout):
+def test_muon_matches_torchs_on_hidden_weights_and_adamw_on_the_rest(monkeypatch, unpadded, precision, layout):
     """Of the hidden matrices, two have one shape, one is tall, and one is too wide to be padded."""
-    monkeypatch.setattr("redistill.training.muon.PADDING_DEVICES", padding_devices)
+    monkeypatch.setattr("redistill.training.muon.UNPADDED_DEVICES", unpadded)
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(*sizes) for sizes in [(3, 8, 3), (5, 20, 1), (3, 8, 3), (300, 4, 3)]]
     ours = torch.nn.Sequential(*layers, torch.nn.Linear(8, 3)).to(memory_format=layout)
@@ -230,3 +230,18 @@ def test_a_network_that_checks_its_layers_versions_resumes(tmp_path):
     save_checkpoint(tmp_path / "checkpoint", 7, saved.state())
     load_checkpoint(tmp_path / "checkpoint").restore(resumed.state(), torch.device("cpu"))
     torch.testing.assert_close(resumed.model.state_dict(), saved.model.state_dict())
+
+
+def test_a_fused_optimiser_resumes_alike_though_its_parameters_layout_has_changed(tmp_path):
+    def stepped(parameter, optimizer, seed):
+        parameter.grad = torch.empty_like(parameter).copy_(torch.randn(2, 3, 4, 4, generator=torch.manual_seed(seed)))
+        optimizer.step()
+        return parameter
+
+    saved = torch.nn.Parameter(torch.zeros(2, 3, 4, 4).contiguous(memory_format=torch.channels_last))
+    stepped(saved, of_saved := torch.optim.Adam([saved], fused=True), 0)
+    save_checkpoint(tmp_path / "checkpoint", 1, {"optimizer": of_saved})
+    resumed = torch.nn.Parameter(saved.detach().contiguous())
+    of_resumed = torch.optim.Adam([resumed], fused=True)
+    load_checkpoint(tmp_path / "checkpoint").restore({"optimizer": of_resumed}, saved.device)
+    torch.testing.assert_close(stepped(resumed, of_resumed, 1), stepped(saved, of_saved, 1))

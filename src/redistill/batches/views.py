@@ -23,6 +23,7 @@ from redistill.labels.plan import Plan
 from redistill.labels.store import LabelStore
 from redistill.models.info import Preprocessing
 from redistill.runtime.context import to_device
+from redistill.runtime.hardware import room_for_images
 from redistill.sources.folder import FolderSource
 from redistill.sources.source import Source
 
@@ -118,7 +119,7 @@ class Renderer:
         self._mean, self._std = preprocessing.tensors(device)
         self._fused = uses_kernel(device, cache.channels)
         self.resident: Packed | torch.Tensor | None = None
-        if _leaves_room(cache.bytes, device):
+        if cache.bytes < room_for_images(device):
             if self._fused and (packed := cache.as_packed()) is not None:
                 self.resident = replace(packed, pixels=packed.pixels.to(device))  # `to_device` would pin it all.
             elif device.type != "cpu" and (stack := cache.as_one_tensor()) is not None:
@@ -138,15 +139,6 @@ class Renderer:
         whole = np.tile([0, 0, size, size], (len(plan), 1))
         only_mix = replace(plan, indices=np.arange(len(plan)), boxes=whole, flips=np.zeros(len(plan), bool), tiles=None)
         return render_fused(Packed.of_stack(crops), only_mix, count, size, mean, std)
-
-
-def _leaves_room(size: int, device: torch.device) -> bool:
-    """Whether most of the GPU's memory would remain for the network."""
-    if device.type != "cuda":
-        return True
-    # What an earlier stage freed is still reserved by torch, and so is not free in the driver's eyes.
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return size < (torch.cuda.mem_get_info(device)[0] + reusable) // 4
 
 
 class Views:

@@ -115,7 +115,7 @@ def _augmentation(recipe: Recipe) -> Chosen:
 
 def _model_info(recipe: Recipe, inputs: Products) -> ModelInfo:
     info, student = recover_plan.teacher_and_model_info(recipe, inputs)[1], recipe.student
-    sized = info.preprocessing.model_copy(update={"image_size": student.image_size or info.preprocessing.image_size})
+    sized = info.preprocessing.model_copy(update={"image_size": student.size_for(info.preprocessing.image_size)})
     return ModelInfo(model=student.model, classes=info.classes, preprocessing=sized)
 
 

@@ -29,6 +29,7 @@ from redistill.methods.registry import Distilled, Needs
 from redistill.models.whitening import Space, without_whitening
 from redistill.runtime.console import say, warn
 from redistill.runtime.context import Runtime
+from redistill.runtime.hardware import room_for_images
 from redistill.runtime.metrics import Monitor
 from redistill.runtime.ranks import Ranks
 from redistill.sources.folder import FolderSource
@@ -124,7 +125,8 @@ class RecoverJob(Job):
             indices = model_info.classes.indices(train.classes, train.where)
             # On a CPU, the teacher takes far longer than decoding does, as if the images were cached.
             workers = runtime.workers(all_cached=True)
-            real = RealImages(train, indices, space, seed, workers, capacity_bytes(recipe.data.cache_mb))
+            room = min(capacity_bytes(recipe.data.cache_mb), room_for_images(runtime.device))
+            real = RealImages(train, indices, space, seed, workers, room)
             stored = self.teacher.stored_features(split) if self.teacher and is_real_run else None
         experts = self.inputs.experts if self.needs[-1].experts and is_real_run else None
         return RecoverContext(

@@ -58,8 +58,7 @@ def student_flops(recipe: Recipe, model_info: ModelInfo, passes: float) -> tuple
     if not passes:
         return 0, 0
     student, (classes, channels, image_size) = recipe.student, model_info.shape
-    size = student.image_size if isinstance(student.image_size, int) else image_size
-    shape = classes, input_channels(student.model, channels), size
+    shape = classes, input_channels(student.model, channels), student.size_for(image_size)
     model = build_model(student.model, *shape)
     flops = passes * try_model(student.model, model, *shape)
     return flops, flops * has_batchnorm(model)

@@ -134,9 +134,9 @@ class Group:
         real, size = self.context.real, self.student_size
         orders = [real.shuffled(index) for index in classes]
         count = min(max(map(len, orders)), max(1, most_bytes // (len(classes) * self.shape[1] * size**2)))
-        may_start_a_later_group = len(self.slots) < self.settings.ipc or len(classes) > len(self.classes)
-        others = self._kept_sizes if may_start_a_later_group else ()
-        return torch.stack([real.levels(np.resize(order, count), size, others) for order in orders])
+        serve_a_later_group = len(self.slots) < self.settings.ipc or len(classes) > len(self.classes)
+        kept_sizes = self._kept_sizes if serve_a_later_group else ()
+        return torch.stack([real.levels(np.resize(order, count), size, kept_sizes) for order in orders])
 
     @cached_property
     def _kept_sizes(self) -> set[int]:
@@ -181,8 +181,7 @@ class Group:
     @property
     def student_size(self) -> int:
         """The side at which `recover.student` sees images."""
-        size = self.student.image_size
-        return size if isinstance(size, int) else self.view_size
+        return self.student.size_for(self.view_size)
 
     def network(self, name: str | None = None) -> nn.Module:
         """A new, untrained network on the device: `recover.student`'s, or that of any model name."""
@@ -280,7 +279,7 @@ class Group:
         """The teacher's features and logits for the class's candidates. All groups of these classes share them."""
         kept: dict[int, Embedding] = self.teacher.remembered("candidates", self.classes, dict)
         if class_index not in kept:
-            kept[class_index] = self.embedded(class_index, self.settings.candidates)
+            kept[class_index] = self.embedded(class_index, self.settings.candidates, len(self.context.teachers) > 1)
         return kept[class_index]
 
     def mean_feature(self) -> torch.Tensor:
@@ -291,13 +290,13 @@ class Group:
             each = min(self.settings.candidates, math.ceil(_IMAGES_FOR_THE_MEAN / len(classes)))
             total = torch.zeros((), device=self.device)
             for index in classes:
-                total = total + self.embedded(index, each).features.mean(0)
+                total = total + self.embedded(index, each, is_read_again=True).features.mean(0)
             return total / len(classes) if len(classes) > 1 else torch.zeros_like(total)
 
         return self.teacher.remembered("mean feature", None, compute)
 
     @torch.no_grad()
-    def embedded(self, class_index: int, count: int) -> Embedding:
+    def embedded(self, class_index: int, count: int, is_read_again: bool) -> Embedding:
         """The teacher's features and logits for a class's first `count` candidates, which it may have stored."""
         self.context.runtime.watch.stop_if_asked()
         real = self.context.real
@@ -307,7 +306,8 @@ class Group:
         batches: Iterable[torch.Tensor]
         rows, size = self.settings.batch_size, self.view_size
         if self._kept_sizes:
-            batches = (real.kept(images[at : at + rows], size, self._kept_sizes) for at in range(0, len(images), rows))
+            kept_sizes = self._kept_sizes | {size} if is_read_again else self._kept_sizes
+            batches = (real.kept(images[at : at + rows], size, kept_sizes) for at in range(0, len(images), rows))
         else:
             batches = real.in_batches(real.centres(images), size, rows)
         return Embedding.joined([self.teacher(batch) for batch in batches])

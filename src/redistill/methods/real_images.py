@@ -65,27 +65,29 @@ class RealImages:
     def drawn(self, index: int, count: int, size: int, generator: torch.Generator) -> torch.Tensor:
         """The centres of random images of a class."""
         images = self.shuffled(index)
-        return self.kept(images[torch.randperm(len(images), generator=generator)[:count].numpy()], size)
+        return self.kept(images[torch.randperm(len(images), generator=generator)[:count].numpy()], size, [size])
 
-    def kept(self, images: np.ndarray, size: int, other_sizes: Collection[int] = ()) -> torch.Tensor:
+    def kept(self, images: np.ndarray, size: int, kept_sizes: Collection[int]) -> torch.Tensor:
         """`levels`, in the space that networks see."""
-        return self._space.from_pixels(self.levels(images, size, other_sizes) / 255)
+        return self._space.from_pixels(self.levels(images, size, kept_sizes) / 255)
 
-    def levels(self, images: np.ndarray, size: int, other_sizes: Collection[int] = ()) -> torch.Tensor:
-        """uint8 [n, channels, size, size]: their centres. Each is decoded once, as far as the cache has room.
+    def levels(self, images: np.ndarray, size: int, kept_sizes: Collection[int]) -> torch.Tensor:
+        """uint8 [n, channels, size, size]: their centres.
 
-        An image that is decoded now is also kept at the `other_sizes`, for later calls.
+        An image that must be decoded is kept at the `kept_sizes` for later calls, as far as the cache has room.
         """
         self._used.update(numbers := images.tolist())
         found = {image: self._kept[image][size] for image in numbers if size in self._kept.get(image, ())}
         if missing := [image for image in dict.fromkeys(numbers) if image not in found]:
-            batches = self._cropper.at_sizes(self.centres(np.array(missing)), sorted({size, *other_sizes}), _BATCH_SIZE)
+            batches = self._cropper.at_sizes(self.centres(np.array(missing)), sorted({size, *kept_sizes}), _BATCH_SIZE)
             for first, batch in zip(range(0, len(missing), _BATCH_SIZE), batches, strict=True):
                 for side, views in batch.items():
                     decoded = (self._space.preprocessing.to_pixels(views) * 255).round().byte()
                     new = dict(zip(missing[first:], decoded, strict=False))
-                    self._keep(new, side)
-                    found |= new if side == size else {}
+                    if side in kept_sizes:
+                        self._keep(new, side)
+                    if side == size:
+                        found |= new
         return torch.stack([found[image] for image in numbers])
 
     def _keep(self, levels: dict[int, torch.Tensor], size: int) -> None:

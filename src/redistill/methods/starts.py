@@ -113,11 +113,10 @@ def chosen_images(group: Group, order: Order, centred: bool = False) -> torch.Te
 
     With `centred`, the features are less the mean of all classes.
     """
-    chosen = {}
+    chosen, with_teachers = {}, group.with_each_teacher()
+    centres = [one.mean_feature() if centred else 0 for one in with_teachers]
     for index in group.classes:
-        seen = [
-            one.candidates(index).features - (one.mean_feature() if centred else 0) for one in group.with_each_teacher()
-        ]
+        seen = [one.candidates(index).features - centre for one, centre in zip(with_teachers, centres, strict=True)]
         features = torch.cat(seen, dim=1).cpu().double()
         chosen[index] = group.candidate_crops(index)[order(features, min(group.slots.stop, len(features)))]
     crops = np.stack([chosen[index].take(slot, 0, mode="wrap") for index, slot in group.members])

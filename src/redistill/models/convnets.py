@@ -25,8 +25,8 @@ def convnet(num_classes: int, channels: int, image_size: int) -> nn.Module:
     widths = convnet_widths(image_size)
     layers: list[nn.Module] = []
     for inputs, outputs in zip([channels, *widths], widths, strict=False):
-        if layers:
-            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        if layers:  # A max-pool and a ReLU commute, and this order leaves the ReLU a quarter of the work.
+            layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))
         layers += _block(inputs, outputs)
     layers += _block(widths[-1], widths[-1])
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(widths[-1] * 4, num_classes))

@@ -272,6 +272,10 @@ class Student(Section):
     options: Options | Auto = "auto"
     image_size: Side | Auto | None = "auto"
 
+    def size_for(self, image_size: int) -> int:
+        """The side at which it sees a run's images of that side."""
+        return self.image_size if isinstance(self.image_size, int) else image_size
+
 
 class Recover(Section):
     """Making the distilled images."""

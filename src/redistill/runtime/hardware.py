@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,15 @@ def memory_bytes() -> int:
     """This rank's share of the memory, within the limit of its container or Slurm job."""
     limits = [limit for (limit,) in _cgroup_limits("memory", "memory.max", ["memory.limit_in_bytes"])]
     return min([psutil.virtual_memory().total, *limits]) // local_size()
+
+
+def room_for_images(device: torch.device) -> int:
+    """The bytes that a cache may take on a GPU, so that most of its memory remains for the networks."""
+    if device.type != "cuda":
+        return sys.maxsize
+    # What an earlier stage freed is still reserved by torch, and so is not free in the driver's eyes.
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + reusable) // 4
 
 
 def _cgroup_limits(controller: str, v2_file: str, v1_files: list[str]) -> Iterator[list[int]]:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-PADDING_DEVICES = ("cuda",)
-"""Where a launch costs more than the arithmetic on a small matrix, so that small ones are padded to one shape."""
+UNPADDED_DEVICES = ("cpu",)
+"""Elsewhere a launch costs more than the arithmetic on a small matrix, so small ones are padded to one shape."""
 
 _MOST_PADDED_ROWS, _MOST_PADDED_COLUMNS = 128, 2048
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -40,7 +40,7 @@ class Muon(torch.optim.AdamW):
                 self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
             shape = len(weight), weight.numel() // len(weight)
             is_small = shape[0] <= _MOST_PADDED_ROWS and shape[1] <= _MOST_PADDED_COLUMNS
-            alike["padded" if is_small and weight.device.type in PADDING_DEVICES else shape].append(weight)
+            alike["padded" if is_small and weight.device.type not in UNPADDED_DEVICES else shape].append(weight)
         for weights in alike.values():
             self._update(weights, group["lr"], group["momentum"], group["weight_decay"])
         super().step()
@@ -64,7 +64,8 @@ def steps_for(matrices: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torc
     if len(set(shapes)) == 1:
         return (orthogonalised(torch.stack(matrices), dtype) * _scales(shapes, device)).contiguous().unbind()
     shape, places = _padding(shapes, device)  # The zeros around a smaller matrix stay zeros, and change nothing.
-    stack = matrices[0].new_zeros(shape).put_(places, torch.cat([matrix.flatten() for matrix in matrices]))
+    values = torch.cat([matrix.flatten() for matrix in matrices])
+    stack = values.new_zeros(shape.numel()).index_copy_(0, places, values).view(shape)
     steps = (orthogonalised(stack, dtype) * _scales(shapes, device)).take(places)
     return steps.split([matrix.numel() for matrix in matrices])
 
