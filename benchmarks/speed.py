@@ -70,7 +70,10 @@ def ways_of(bench: Bench, stage: str) -> dict[str, Step]:
     if stage == "replay":
         bench.runtime = replace(bench.runtime, compile=False)
     else:
-        bench.runtime = bench.runtime.for_job(stage, *bench.case.jobs[stage], {})
+        flops, steps = bench.case.jobs[stage]
+        if stage == "train" and bench.device.type == "cpu":  # Both networks have BatchNorm: see `Work.eager_cpu_flops`.
+            flops = 0
+        bench.runtime = bench.runtime.for_job(stage, flops, steps, {})
     return getattr(bench, stage)()
 
 

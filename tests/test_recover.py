@@ -93,7 +93,7 @@ def test_the_compiled_loss_matches_too(capsys):
     if not runtime.compile:
         pytest.skip("needs a C++ compiler")
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
-    model.extend([nn.Flatten(), nn.Linear(128, 3)])
+    model.extend([nn.MaxPool2d(3, ceil_mode=True), nn.Flatten(), nn.Linear(32, 3)])
     assert_matches_formula(with_random_statistics(model), runtime)
     assert "uncompiled" not in capsys.readouterr().out
 

@@ -264,6 +264,15 @@ def test_only_a_stage_whose_planned_work_is_long_on_each_rank_is_compiled(config
     assert compiled(long, ranks=64) == ["squeeze"]  # Ranks divide recover's steps, but each takes all of squeeze's.
 
 
+@pytest.mark.parametrize(("model", "is_eager"), [("convnet", True), ("conv3_in", False)])
+def test_a_cpu_trains_a_network_with_batchnorm_uncompiled(config, model, is_eager):
+    changes = {"recover.method": "best", "teacher.model": model, "train.model": model}
+    works = {task.stage.name: job.work for task, job in Planner(False).plan(load_recipe(config, "run", changes)).jobs}
+    for name in ("squeeze", "experts", "train"):
+        assert works[name].flops > 0 and works[name].eager_cpu_flops == works[name].flops * is_eager
+    assert not works["relabel"].eager_cpu_flops
+
+
 def workers_on_a_gpu(monkeypatch, seconds, cached):
     """How many workers `stream` starts, on 12 cores, for batches of 1,000 views that each take `seconds` to fetch."""
     now, started = [0.0], []

@@ -35,7 +35,7 @@ from redistill.store.manifest import FileEntry, Spec, manifest_of
 from redistill.store.output import Output
 from redistill.training.augmentations import AUGMENTATIONS
 from redistill.training.changing import Chosen, changed_batches
-from redistill.training.learner import Learner
+from redistill.training.learner import Learner, has_batchnorm
 from redistill.training.validation import Validation
 
 
@@ -142,13 +142,15 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> ExpertsJob:
         return RandomPlanner(len(train), settings, image_size, seed, "experts", balance=balance)
 
     model, plans = build_model(info.model, *shape), plans_of(0)
+    flops = 3 * try_model(info.model, model, *shape) * plans.views * epochs * settings.runs
     work = Work(
         summary=f"train {settings.runs} × {info.model} for {epochs} epochs on {len(train):,} images, and keep "
         f"{settings.snapshots} snapshots of each",
         files=snapshots.names,
         disk_bytes=(settings.runs * settings.snapshots + 6) * sum(tensor.nbytes for tensor in model.parameters()),
         cache_bytes=decoded_bytes(train, info.preprocessing.channels),
-        flops=3 * try_model(info.model, model, *shape) * plans.views * epochs * settings.runs,
+        flops=flops,
+        eager_cpu_flops=flops * has_batchnorm(model),
         steps=plans.batches * epochs * settings.runs,
         less_disk="Free some space, or lower experts.runs or experts.snapshots.",
     )

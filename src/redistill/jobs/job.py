@@ -141,7 +141,10 @@ class Work:
     flops: float
     steps: int
     eager_cpu_flops: float = 0
-    """Those of the `flops` that a CPU does faster uncompiled."""
+    """The `flops` of a network that learns with BatchNorm, which a CPU does faster uncompiled.
+
+    Compiling pays by fusing a network's norms, but BatchNorm is fast already, and a compiled max-pool is slow.
+    """
     downloads: Sequence[Network] = ()
     uses_teacher: bool = False
     less_disk: str = "Free some space, or choose another run folder."

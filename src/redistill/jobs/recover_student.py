@@ -51,10 +51,7 @@ def settle(recipe: Recipe, base: Recipe) -> Recipe:
 
 
 def student_flops(recipe: Recipe, model_info: ModelInfo, passes: float) -> tuple[float, float]:
-    """Of so many forward passes of `recover.student`, and those of them that a CPU does faster uncompiled.
-
-    Compiling pays by fusing a network's norms. A frozen BatchNorm is one fast pass already, or is folded away.
-    """
+    """Of so many forward passes of `recover.student`, and those of them that a CPU does faster uncompiled."""
     if not passes:
         return 0, 0
     student, (classes, channels, image_size) = recipe.student, model_info.shape

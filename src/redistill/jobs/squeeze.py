@@ -139,7 +139,8 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> SqueezeJob:
             work, files=lambda: [MODEL, FEATURES], disk_bytes=disk_bytes, cache_bytes=0, flops=flops * images
         )
     elif has_batchnorm(model):
-        work = replace(work, on_its_ranks=partial(ranks_for_batchnorm, plans.batch_size, settings))
+        on_its_ranks = partial(ranks_for_batchnorm, plans.batch_size, settings)
+        work = replace(work, on_its_ranks=on_its_ranks, eager_cpu_flops=work.flops)
     return SqueezeJob(recipe, inputs, output, work, replace(inputs, teacher=teacher), model_info, epochs, plans, val)
 
 

@@ -248,7 +248,8 @@ def plan(recipe: Recipe, inputs: Products, output: Output) -> TrainJob:
         uses_teacher=settings.labels == "online",
     )
     if has_batchnorm(model) and not settings.freeze:
-        work = replace(work, on_its_ranks=partial(ranks_for_batchnorm, layout.batch_size, settings))
+        on_its_ranks = partial(ranks_for_batchnorm, layout.batch_size, settings)
+        work = replace(work, on_its_ranks=on_its_ranks, eager_cpu_flops=work.flops)
     return TrainJob(recipe, inputs, output, work, inputs, labels, preprocessing, channels, val, overlap)
 
 

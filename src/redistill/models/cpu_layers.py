@@ -80,26 +80,42 @@ class _AveragePool(nn.Module):
 
 
 @torch.library.custom_op("redistill::max_pool", mutates_args=())
-def _pool(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return F.max_pool2d_with_indices(x, [3, 3], [2, 2], [1, 1])
+def _pool(x: torch.Tensor, size: int, stride: int, padding: int, ceil: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    return _plain_pool(x, size, stride, padding, ceil)
+
+
+def _plain_pool(x: torch.Tensor, size: int, stride: int, padding: int, ceil: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    return F.max_pool2d_with_indices(x, size, stride, padding, 1, ceil)
 
 
 @torch.library.custom_op("redistill::max_pool_gradient", mutates_args=())
-def _pool_gradient(gradient: torch.Tensor, x: torch.Tensor, winners: torch.Tensor) -> torch.Tensor:
-    return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, [3, 3], [2, 2], [1, 1], [1, 1], False, winners)
+def _pool_gradient(
+    gradient: torch.Tensor, x: torch.Tensor, winners: torch.Tensor, size: int, stride: int, padding: int, ceil: bool
+) -> torch.Tensor:
+    return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, size, stride, padding, 1, ceil, winners)
 
 
-_pool.register_fake(lambda x: F.max_pool2d_with_indices(x, [3, 3], [2, 2], [1, 1]))
-_pool_gradient.register_fake(lambda gradient, x, winners: torch.empty_like(x))
+def _keep_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+    ctx.settings = inputs[1:]
+
+
+_pool.register_fake(_plain_pool)
+_pool_gradient.register_fake(lambda gradient, x, *others: torch.empty_like(x))
 _pool.register_autograd(
-    lambda context, gradient, _: _pool_gradient(gradient, *context.saved_tensors),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], output[1]),
+    lambda ctx, gradient, _: (_pool_gradient(gradient, *ctx.saved_tensors, *ctx.settings), None, None, None, None),
+    setup_context=_keep_for_gradient,
 )
 
 
 class _MaxPool(nn.Module):
+    def __init__(self, pool: nn.MaxPool2d) -> None:
+        super().__init__()
+        self.settings: Any = pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _pool(x)[0] if torch.compiler.is_compiling() else F.max_pool2d(x, 3, 2, 1)
+        pool = _pool if torch.compiler.is_compiling() else _plain_pool
+        return pool(x, *self.settings)[0]
 
 
 def _only_halves(pool: nn.AvgPool2d) -> bool:
@@ -121,7 +137,8 @@ def use_cpu_layers(model: nn.Module) -> None:
             is_plain = module.stride in ((1, 1), (2, 2)) and (module.dilation, module.groups) == ((1, 1), 1)
             if is_square and size % 2 and is_plain:
                 model.set_submodule(name, _Stem(module))
-        elif type(module) is nn.MaxPool2d and repr(module) == repr(nn.MaxPool2d(3, 2, 1)):
-            model.set_submodule(name, _MaxPool())
+        elif type(module) is nn.MaxPool2d and module.dilation == 1 and not module.return_indices:
+            if all(isinstance(setting, int) for setting in (module.kernel_size, module.stride, module.padding)):
+                model.set_submodule(name, _MaxPool(module))
         elif type(module) is nn.AvgPool2d and _only_halves(module):
             model.set_submodule(name, _AveragePool())
