@@ -369,7 +369,9 @@ def test_an_augmentation_reaches_the_teacher_and_the_student_but_never_stored_la
 
 def test_dsa_makes_each_of_its_six_changes():
     images = torch.rand(64, 3, 16, 16, generator=torch.manual_seed(0)) + 1
-    colour, shift, cutout, flip, scale, rotate = (Augment("dsa", {}, mirror=True)(images, seed) for seed in range(6))
+    colour, shift, cutout, flip, scale, rotate = (
+        Augment("dsa", {}, mirror=True)(images, torch.Generator().manual_seed(seed)) for seed in range(6)
+    )
     assert 0.4 < (colour - images).mean((1, 2, 3)).abs().max() <= 0.5
     assert (shift < 0.5).float().mean((1, 2, 3)).max() == 1 - (14 / 16) ** 2
     assert (cutout == 0).float().mean((1, 2, 3)).max() == 0.25 and torch.equal(cutout, images * (cutout != 0))
@@ -377,7 +379,7 @@ def test_dsa_makes_each_of_its_six_changes():
         (True, False),
         (False, True),
     }
-    assert Augment("dsa", {}, mirror=False)(images, 3).allclose(images)
+    assert Augment("dsa", {}, mirror=False)(images, torch.Generator().manual_seed(3)).allclose(images)
     for warped in (scale, rotate):
         assert (warped[:, :, 4:12, 4:12] >= 1).all() and (warped[:, :, 0, 0] < 1).any()
 

@@ -45,10 +45,10 @@ def _trained_and_scored(images: torch.Tensor, group: Group, validation: RealImag
     classes, size, runtime = len(group.classes), min(_SIZE, group.view_size), group.context.runtime.without_fp16()
     network = new_network("convnet", classes, images.shape[1], size, runtime)
     optimizer, crop = make_optimizer(network, PROXY_TRAINING, runtime), Augment("crop", {}, group.context.mirror)
-    images = resized(images[: len(group.targets)], size)
+    images, generator = resized(images[: len(group.targets)], size), torch.Generator().manual_seed(0)
     for step in range(_STEPS):
         rows = torch.randint(len(images), [_BATCH_SIZE], device=group.device)
-        F.cross_entropy(network(crop(images[rows], step)), rows % classes).backward()
+        F.cross_entropy(network(crop(images[rows], generator)), rows % classes).backward()
         for parameters in optimizer.param_groups:
             parameters["lr"] = PROXY_TRAINING.lr * (1 - step / _STEPS)
         optimizer.step()

@@ -173,7 +173,7 @@ class Best(nn.Module):
         with torch.no_grad():
             images = torch.cat([group.from_pixels(self.canvas()), self.rival_images])
         rows = torch.randint(len(images), [self.student_steps * _STUDENT_BATCH], device=group.device)
-        views = self.augment_each(images[rows], group.new_seed())
+        views = self.augment_each(images[rows], group.host_generator)
         self.student.train().requires_grad_()
         for batch, targets in zip(*(x.split(_STUDENT_BATCH) for x in (views, self.student_targets[rows])), strict=True):
             F.cross_entropy(self.call(batch, self.student).logits, targets).backward()
@@ -183,8 +183,8 @@ class Best(nn.Module):
 
     def drawn(self, seed: int, shape: torch.Size) -> Any:
         """The augmentation's change of images of that shape. If they all share one change, it follows from `seed`."""
-        seed = seed if self.augment.shared else self.group.new_seed()
-        return self.augment.draw(seed, shape[0], shape[-1], self.group.device)
+        generator = torch.Generator().manual_seed(seed) if self.augment.shared else self.group.host_generator
+        return self.augment.draw(generator, shape[0], shape[-1], self.group.device)
 
     def result(self) -> Distilled:
         return Distilled(self.group.from_pixels(self.canvas()))

@@ -58,6 +58,8 @@ class Group:
         """int64 [rows]: each row's class."""
         self.generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
         """Seeded anew for each step, so that a resumed run draws what an unbroken one would."""
+        self.host_generator = torch.Generator()
+        """The same on the host, for augmentations."""
         self.class_count = context.class_count
         """Of all the teacher's classes, or the data's: the width of a label."""
         self.first_step = first_step
@@ -113,6 +115,7 @@ class Group:
         key = (self.context.seed, *self.position, zlib.crc32(str(moment).encode()))
         own, draws = np.random.SeedSequence(key).generate_state(3)[1:].tolist()
         self.generator.manual_seed(own)
+        self.host_generator.manual_seed(own)
         self._draws.manual_seed(draws)
         self.context.runtime.seed_torch(*key)
 
@@ -252,12 +255,9 @@ class Group:
         each of its images gets a draw of its own, as in training. With a `seed`, every image gets that seed's draw.
         """
         augment = self.augmentation(name, shared=len(batches) > 1 or seed is not None)
-        seed = self.new_seed() if seed is None else seed
-        changed = [augment(batch, seed) for batch in batches]
+        seed = int(torch.randint(2**62, (), generator=self._draws)) if seed is None else seed
+        changed = [augment(batch, torch.Generator().manual_seed(seed)) for batch in batches]
         return changed[0] if len(batches) == 1 else tuple(changed)
-
-    def new_seed(self) -> int:
-        return int(torch.randint(2**62, (), generator=self._draws).numpy())
 
     def clamp(self, images: torch.Tensor) -> torch.Tensor:
         """To between black and white. Whitened images have no such range, and stay as they are."""

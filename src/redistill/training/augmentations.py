@@ -84,7 +84,7 @@ class Change(NamedTuple):
 
 
 class Augment:
-    """A named augmentation. Call it with square images and a seed.
+    """A named augmentation. Call it with square images and a generator on the host.
 
     With `shared`, every image gets the same draw. With a `size`, the images are first resized to that side.
     """
@@ -96,14 +96,15 @@ class Augment:
         self._is_plug_in = bool(AUGMENTATIONS[name].code)
         self._function = AUGMENTATIONS[name].with_options(options, "train")
 
-    def __call__(self, images: torch.Tensor, seed: int) -> torch.Tensor:
-        return self.changed(images, self.draw(seed, len(images), images.shape[-1], images.device))
+    def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        return self.changed(images, self.draw(generator, len(images), images.shape[-1], images.device))
 
-    def draw(self, seed: int, count: int, side: int, device: torch.device) -> Change | torch.Generator:
-        """For `count` images of that side. A plug-in draws for itself, from the generator."""
+    def draw(self, generator: torch.Generator, count: int, side: int, device: torch.device) -> Change | torch.Generator:
+        """For `count` images of that side. A plug-in draws for itself, from a generator of that seed on the device."""
+        seed = generator.initial_seed()
         if self._is_plug_in:
             return torch.Generator(device).manual_seed(seed)
-        draws = torch.rand(7, 1 if self.shared else count, generator=torch.Generator().manual_seed(seed))
+        draws = torch.rand(7, 1 if self.shared else count, generator=generator)
         change: Change = self._function(draws.numpy(), Request(seed, self.mirror, side, self.size or side, device))
         return change
 

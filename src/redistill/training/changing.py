@@ -32,6 +32,7 @@ def changed_batches(
 ) -> Generator[Batch, None, None]:
     """`render` draws a plan's first so many views anew."""
     name, augment = augmentation[0], Augment(*augmentation)
+    generator = torch.Generator()
     views.mixes = not AUGMENTATIONS[name].needs.before_mix
     with closing(stream(views, keys, runtime)) as batches:
         for step, batch in zip(steps, batches, strict=True):
@@ -40,8 +41,9 @@ def changed_batches(
                 images = whiten(images)
             if name != "none":
                 key = seed, step, views.fetch.part[0], 1
+                generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
                 runtime.seed_torch(*key, 1)  # For one that draws from the global generator, as torchvision's do.
-                images = augment(images, int(np.random.SeedSequence(key).generate_state(1)[0]))
+                images = augment(images, generator)
             if not views.mixes:
                 images = mixed(images.permute(0, 2, 3, 1), batch.plan, len(batch.targets)).permute(0, 3, 1, 2)
             yield batch if images is batch.images else replace(batch, images=images)
