@@ -99,7 +99,7 @@ def test_the_student_learns_the_images_and_their_rivals_and_is_replaced(tmp_path
 def test_the_augmentation_crop_is_a_resized_crop_and_a_flip():
     """Half of the area at an aspect of 1, at the right and the top, mirrored."""
     images, side = torch.randn(2, 3, 12, 12), 0.5**0.5
-    change = crop(np.array([[0], [0.5], [1], [0], [0]]), Request(0, True, 12, 18, images.device))
+    change = crop(np.array([[0], [0.5], [1], [0], [0]]), Request(0, True, images.shape, 18, images.device))
     grid = F.affine_grid(torch.tensor([[[-side, 0, 1 - side], [0, side, side - 1]]] * 2), [2, 3, 18, 18], False)
     expected = F.grid_sample(
         F.interpolate(images, 18, mode="bilinear"), grid, padding_mode="border", align_corners=False

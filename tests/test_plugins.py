@@ -367,6 +367,24 @@ def test_an_augmentation_reaches_the_teacher_and_the_student_but_never_stored_la
     torch.testing.assert_close(seen[0].logits, plain_teacher(finished)(seen[0].images), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("shared", [False, True])
+def test_idc_is_a_flip_then_the_colour_changes_then_a_shift(channels, shared):
+    """Seed 3 chooses the shift. The images are enlarged first."""
+    images, draws = torch.randn(5, channels, 8, 8), torch.rand(7, 1 if shared else 5, generator=torch.manual_seed(3))
+    ours = Augment("idc", {}, True, shared, 16)(images, torch.Generator().manual_seed(3))
+    enlarged = torch.nn.functional.interpolate(images, 16, mode="bilinear")
+    for one, x, (flip, bright, saturation, contrast, *moves, _) in zip(
+        ours, enlarged, draws.T.expand(5, 7), strict=True
+    ):
+        x = (x.flip(2) if flip < 0.5 else x) + bright - 0.5
+        x = (x - x.mean(0)) * 2 * saturation + x.mean(0)
+        x = (x - x.mean()) * (contrast + 0.5) + x.mean()
+        left, top = (int(5 * move) for move in moves)
+        expected = torch.nn.functional.pad(x, [2] * 4)[:, top : top + 16, left : left + 16]
+        torch.testing.assert_close(one, expected, rtol=0, atol=1e-4)
+
+
 def test_dsa_makes_each_of_its_six_changes():
     images = torch.rand(64, 3, 16, 16, generator=torch.manual_seed(0)) + 1
     colour, shift, cutout, flip, scale, rotate = (

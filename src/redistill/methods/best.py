@@ -184,7 +184,7 @@ class Best(nn.Module):
     def drawn(self, seed: int, shape: torch.Size) -> Any:
         """The augmentation's change of images of that shape. If they all share one change, it follows from `seed`."""
         generator = torch.Generator().manual_seed(seed) if self.augment.shared else self.group.host_generator
-        return self.augment.draw(generator, shape[0], shape[-1], self.group.device)
+        return self.augment.draw(generator, shape, self.group.device)
 
     def result(self) -> Distilled:
         return Distilled(self.group.from_pixels(self.canvas()))

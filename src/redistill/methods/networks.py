@@ -1,7 +1,7 @@
 """The networks that a group hands to an algorithm."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from redistill.models.frozen import Embedding, place
 from redistill.models.info import State
 from redistill.models.registry import build_model, input_channels, logits_of
 from redistill.recipe.schema import Optimisation
-from redistill.runtime.context import Runtime, autocast
+from redistill.runtime.context import Runtime, autocast, to_device
 
 PROXY_TRAINING = Optimisation(optimizer="muon", lr=0.012, momentum=0.85, weight_decay=0.1)
 """How recover trains a student of its own, which has only a few dozen steps to learn in."""
@@ -27,7 +27,8 @@ def new_network(name: str, classes: int, channels: int, image_size: int, runtime
     taken = input_channels(name, channels)
     model = build_model(name, classes, taken, image_size)
     model.__class__ = _resizing(type(model), taken, image_size, runtime.device, runtime.dtype)  # type: ignore[arg-type]
-    return place(model, runtime.device)
+    # `Module.to` would wait for a GPU once for each tensor, and some algorithms make a network at every step.
+    return place(model, torch.device("cpu"))._apply(partial(to_device, device=runtime.device))
 
 
 @cache  # Or `torch.compile` would take each new network for a new kind.

@@ -85,7 +85,7 @@ def _pool(x: torch.Tensor, size: int, stride: int, padding: int, ceil: bool) -> 
 
 
 def _plain_pool(x: torch.Tensor, size: int, stride: int, padding: int, ceil: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    return F.max_pool2d_with_indices(x, size, stride, padding, 1, ceil)
+    return F.max_pool2d_with_indices(x, [size], [stride], [padding], [1], ceil)
 
 
 @torch.library.custom_op("redistill::max_pool_gradient", mutates_args=())

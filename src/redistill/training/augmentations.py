@@ -4,7 +4,7 @@ A built-in one only draws a `Change`, on the host. Making that change then takes
 shapes never vary.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     """It chooses among an augmentation's kinds of change."""
     mirror: bool
     """Whether an image may be mirrored."""
-    side: int
+    shape: Sequence[int]
     """Of the images as they come."""
     size: int
     """Their side afterwards."""
@@ -62,7 +62,7 @@ class Change(NamedTuple):
     crop: torch.Tensor | None = None
     """[2, n, size, side]: the matrices that crop and resize the rows, and the columns."""
     colour: torch.Tensor | None = None
-    """[4, n, 1, 1, 1]: the weights of a value, of its pixel's mean and of its image's mean, and a constant."""
+    """[4, n, 1, 1, 1]: the weights of a value, of its pixel's sum and of its image's sum, and a constant."""
     warp: torch.Tensor | None = None
     """[n, 2, 3]: affine maps. What comes from outside the image is zero."""
     hole: torch.Tensor | None = None
@@ -72,8 +72,8 @@ class Change(NamedTuple):
         images = resized(images, size) if self.crop is None else resampled(images, *self.crop.unbind())
         if self.colour is not None:
             of_value, of_pixel, of_image, constant = self.colour.unbind()
-            grey = images.mean(1, keepdim=True)
-            added = constant.addcmul(grey.mean((2, 3), keepdim=True), of_image).addcmul(grey, of_pixel)
+            pixels = images.sum(1, keepdim=True)
+            added = constant.addcmul(pixels.sum((2, 3), keepdim=True), of_image).addcmul(pixels, of_pixel)
             images = added.addcmul(images, of_value)
         if self.warp is not None:
             grid = F.affine_grid(self.warp, [len(self.warp), *images.shape[1:]], align_corners=False)
@@ -97,15 +97,16 @@ class Augment:
         self._function = AUGMENTATIONS[name].with_options(options, "train")
 
     def __call__(self, images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        return self.changed(images, self.draw(generator, len(images), images.shape[-1], images.device))
+        return self.changed(images, self.draw(generator, images.shape, images.device))
 
-    def draw(self, generator: torch.Generator, count: int, side: int, device: torch.device) -> Change | torch.Generator:
-        """For `count` images of that side. A plug-in draws for itself, from a generator of that seed on the device."""
+    def draw(self, generator: torch.Generator, shape: Sequence[int], device: torch.device) -> Change | torch.Generator:
+        """For images of that shape. A plug-in draws for itself, from a generator of that seed on the device."""
         seed = generator.initial_seed()
         if self._is_plug_in:
             return torch.Generator(device).manual_seed(seed)
-        draws = torch.rand(7, 1 if self.shared else count, generator=generator)
-        change: Change = self._function(draws.numpy(), Request(seed, self.mirror, side, self.size or side, device))
+        draws = torch.rand(7, 1 if self.shared else shape[0], generator=generator)
+        request = Request(seed, self.mirror, shape, self.size or shape[-1], device)
+        change: Change = self._function(draws.numpy(), request)
         return change
 
     def changed(self, images: torch.Tensor, drawn: Change | torch.Generator) -> torch.Tensor:
@@ -179,18 +180,19 @@ def crop(draws: Draws, request: Request) -> Change:
     neighbours = to_device(np.stack([before, (before + 1).clip(max=size - 1)], 1).astype(np.int64), request.device)
     shares = to_device(np.stack([1 - beyond, beyond], 1, dtype=np.float32), request.device)
     rows = F.embedding_bag(
-        neighbours, _resizing(request.side, size, request.device), None, mode="sum", per_sample_weights=shares
+        neighbours, _resizing(request.shape[-1], size, request.device), None, mode="sum", per_sample_weights=shares
     )
-    return Change(crop=rows.view(2, -1, size, request.side))
+    return Change(crop=rows.view(2, -1, size, request.shape[-1]))
 
 
 _resizing = lru_cache(maxsize=8)(resizing)
 
 
 def _colour(draws: Draws, request: Request) -> np.ndarray:
-    brightness, saturation, contrast = draws[0] - 0.5, 2 * draws[1], draws[2] + 0.5
-    weights = [contrast * saturation, contrast * (1 - saturation), 1 - contrast, brightness]
-    return np.reshape(weights, (4, -1, 1, 1, 1))
+    """Adds a brightness, and then scales the distance from the pixel's mean, and from the image's."""
+    brightness, saturation, contrast, channels = draws[0] - 0.5, 2 * draws[1], draws[2] + 0.5, request.shape[1]
+    of_pixel, of_image = contrast * (1 - saturation) / channels, (1 - contrast) / (channels * request.size**2)
+    return np.reshape([contrast * saturation, of_pixel, of_image, brightness], (4, -1, 1, 1, 1))
 
 
 def _cutout(draws: Draws, request: Request) -> np.ndarray:
