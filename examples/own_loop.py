@@ -9,6 +9,7 @@ from torchvision import datasets, transforms
 
 import redistill
 
+torch.manual_seed(0)
 to_tensor = [transforms.Lambda(lambda image: image.convert("RGB")), transforms.ToTensor()]
 augment = [transforms.RandomResizedCrop(48, (0.5, 1)), transforms.RandomHorizontalFlip()]
 train = redistill.dataset(sys.argv[1], transform=transforms.Compose(augment + to_tensor))

@@ -155,12 +155,19 @@ def test_dance(real):
     assert_moved_alike(stage, start, (pixels.clamp(0, 1) - 0.5) * 4)
 
 
+def test_a_step_of_mtt_at_most_halves_the_students_rate(real):
+    stage, *_ = begun("mtt", real, unroll=2, lr=0.01, student_lr=0.5, lr_of_student_lr=1.0)
+    assert stage.step(0)["student_lr"] == 0.25
+
+
 @pytest.mark.parametrize("method", ["dm", "dsa", "mtt", "dance"])
 def test_each_papers_recipe_runs_beside_its_baseline(data, method):
     changes = {"data.train": data / "train", "data.val": data / "val", "recover.ipc": 1, "recover.iterations": 2}
     changes |= {"relabel.epochs": 2, "train.model": "no-batchnorm", "runtime.precision": "fp32"}
     if method in ("mtt", "dance"):
         changes |= {"experts.runs": 1, "experts.epochs": 2, "experts.snapshots": 3}
+    if method == "mtt":  # The paper's rates diverge beside an expert that has barely moved.
+        changes |= {"recover.options.lr": 0.01, "recover.options.lr_of_student_lr": 1e-9}
     (row,) = redistill.compare(f"cifar10-{method}", {}, seeds=1, out="table", overrides=changes)["rows"]
     assert "error" not in row and len(row["top1"]) == len(row["baselines"]["random"]["top1"]) == 1
 

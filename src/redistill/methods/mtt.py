@@ -114,8 +114,10 @@ class TrajectoryMatching(nn.Module):
             views.backward(-rate * to_views)
             self.student_lr.grad += (after - weights) @ of_weights / rate
             of_weights = of_weights - rate * to_weights
+        least_rate = rate / 2  # Not in the paper. A rate that overshot zero would make the student unlearn.
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.student_lr.detach().clamp_(min=least_rate)
         return {"loss": loss, "student_lr": self.student_lr.detach().clone()}
 
     def batches(self) -> Iterator[torch.Tensor]:
