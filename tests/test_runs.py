@@ -48,6 +48,13 @@ def test_a_finished_run_is_left_alone_and_reported(cli, run_dir):
     assert written_at(run_dir) == before
 
 
+@pytest.mark.parametrize(("classes", "is_shown"), [("abcde", False), ("abcdef", True)])
+def test_top5_is_printed_only_if_it_can_miss(cli, config, tmp_path, classes, is_shown):
+    train, val = make_images(tmp_path / "train", 3, classes), make_images(tmp_path / "val", 1, classes, seed=1)
+    changes = {"data.train": train, "data.val": val, "recover.method": "random"}
+    assert ("top-5" in cli("run", "--config", config, "--run-dir", "run", *sets(changes))) == is_shown
+
+
 def test_stages_run_one_by_one_and_name_their_missing_input(cli, refused, config, finished, tmp_path):
     where = ["--config", config, "--run-dir", "run"]
     for stage, following in (("squeeze", "recover"), ("recover", "relabel"), ("relabel", "train")):

@@ -63,7 +63,9 @@ def _print_scores(report: Report) -> None:
             say(f"{len(group.classes)} {age} classes: {score}")
     if not report.val_images:
         return
-    accuracy = f"top-1 {report.top1:.2f} %, top-5 {report.top5:.2f} %"
+    accuracy = f"top-1 {report.top1:.2f} %"
+    if len(report.classes) > 5:  # With fewer, top-5 is always 100.
+        accuracy += f", top-5 {report.top5:.2f} %"
     say(f"student accuracy: {accuracy}, on {report.val_images:,} validation images{report.coverage}")
     if report.val_overlap and report.overlap_left_out:
         say(f"{report.val_overlap:,} more were also training images, and are left out of the score")
